@@ -1,0 +1,96 @@
+// The interface between the layer and the code that computes it. Everything that crosses it has
+// been validated, and every pointer is on the layer's device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "formats/activation.h"
+#include "formats/matrix.h"
+#include "formats/route_table.h"
+#include "moefuse/options.h"
+#include "moefuse/tactic.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse {
+
+// What is fixed for a layer's life.
+struct LayerSpec {
+  Device device;
+  int hidden = 0;
+  int intermediate = 0;
+  int num_experts = 0;     // Routed experts over all ranks.
+  int routed_experts = 0;  // Routed experts held here.
+  int shared_experts = 0;
+  ActivationKind activation = ActivationKind::kSwiglu;
+  std::vector<ActivationParams> activation_params;  // One for each stored expert.
+  ActFormat act_format = ActFormat::kBf16;          // Never kAuto.
+  bool weight_on_input = false;
+  bool batch_invariant = false;
+  Allocator allocate;
+
+  [[nodiscard]] int stored_experts() const { return routed_experts + shared_experts; }
+};
+
+// Gate and up have the same format and group size. Without gating, W1 is `gate` and `up` is empty.
+struct ExpertWeights {
+  Projection gate;
+  Projection up;
+  Projection down;
+  // The static multipliers of fp8_tensor and nvfp4 activations; otherwise 1.
+  float x_scale = 1.0F;
+  float h_scale = 1.0F;
+};
+
+struct PassShape {
+  int tokens = 0;
+  int top_k = 0;       // Without the shared experts.
+  int chunk_size = 0;  // Cap on Tactic::tile_tokens, or 0 for none.
+};
+
+// One slice of a call: at least one token, and fewer than 2^31 pairs.
+struct Pass {
+  // BF16, FP16 or FP32 values, or codes and scales in the layer's activation format.
+  Matrix x;
+  RouteTable routes;
+  Tactic tactic;
+
+  // With finalize: [tokens, hidden] in BF16, FP16 or FP32. Otherwise BF16 [pairs, hidden], where
+  // row p receives pair p's unweighted result if its expert is local and is left alone if not.
+  void* out = nullptr;
+  DType out_dtype = DType::kBFloat16;
+  bool finalize = true;
+
+  std::byte* workspace = nullptr;  // Aligned to 256. Its contents on entry are arbitrary.
+  Stream stream = nullptr;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+
+  // Takes new weights of the formats and shapes that the back end was made with. Packed copies
+  // keep their addresses. Weights used in place must be at the addresses they had before.
+  virtual void reload(const ExpertWeights& weights, Stream stream) = 0;
+
+  // Whether calls read the caller's W1 (gemm 1) or W2 (gemm 2), which must then stay alive.
+  [[nodiscard]] virtual bool borrows_weights(int gemm) const = 0;
+
+  // Serves every tactic, and never shrinks as tokens or top_k grow.
+  [[nodiscard]] virtual std::size_t workspace_size(int tokens, int top_k) const = 0;
+
+  // The tactics worth timing for the shape, the cost model's choice first.
+  [[nodiscard]] virtual std::vector<Tactic> tactics(const PassShape& shape) const = 0;
+
+  // The first of tactics(), cheaply and without allocating.
+  [[nodiscard]] virtual Tactic default_tactic(const PassShape& shape) const = 0;
+
+  // Allocates nothing and, on a GPU, only enqueues. Safe to call from several threads at once.
+  virtual void run(const Pass& pass) const = 0;
+};
+
+}  // namespace moefuse

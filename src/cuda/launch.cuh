@@ -1,0 +1,85 @@
+// Error checks and chained launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <string>
+
+#include "moefuse/error.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse::cuda {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, so that the next call does not report it again.
+  throw DeviceError(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+// Makes a device current for a scope.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "cudaGetDevice");
+    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+// Where kernels go. On a chained queue a kernel may start before its predecessor has finished
+// (programmatic dependent launch), so it must call wait_for_predecessor() before it writes, or
+// reads what an earlier kernel may have written. Only the sm_90a code contains that wait: chain on
+// compute capability 9.0 alone.
+struct Queue {
+  Stream stream = nullptr;
+  bool chained = false;
+};
+
+struct Grid {
+  unsigned blocks = 1;
+  unsigned threads = 1;
+  std::size_t shared_bytes = 0;
+};
+
+template <typename... Params, typename... Args>
+void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const Queue& queue,
+            const Args&... args) {
+  cudaLaunchAttribute chain{};
+  chain.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  chain.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(queue.stream);
+  config.attrs = &chain;
+  config.numAttrs = queue.chained ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kernel, args...), name);
+}
+
+#ifdef __CUDACC__
+// Returns once the previous kernel has finished and its writes are visible.
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start once every block has called this or has exited.
+__device__ __forceinline__ void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+#endif
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,97 @@
+// The activation formulas, once, for every back end.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "formats/host_device.h"
+#include "moefuse/options.h"
+
+namespace moefuse {
+
+// One expert's constants, with the activation's defaults filled in. No clamp is an infinite limit.
+struct ActivationParams {
+  float alpha;
+  float beta;
+  float limit;
+};
+
+MOEFUSE_HD constexpr bool is_gated(ActivationKind kind) { return kind < ActivationKind::kRelu2; }
+
+// Unlike fmin and fmax, these two keep a NaN value.
+template <typename Real>
+MOEFUSE_HD Real at_most(Real value, Real bound) {
+  return value > bound ? bound : value;
+}
+
+template <typename Real>
+MOEFUSE_HD Real at_least(Real value, Real bound) {
+  return value < bound ? bound : value;
+}
+
+template <typename Real>
+MOEFUSE_HD Real sigmoid(Real value) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, 1.0F + __expf(-value));
+#else
+  return 1 / (1 + std::exp(-value));
+#endif
+}
+
+template <typename Real>
+MOEFUSE_HD Real gelu(Real value) {
+  return value * Real(0.5) * (1 + std::erf(value * Real(0.70710678118654752)));
+}
+
+// Activations that are not gated read `gate` alone.
+template <ActivationKind kKind, typename Real>
+MOEFUSE_HD Real activate(Real gate, Real up, const ActivationParams& params) {
+  const Real alpha = params.alpha;
+  const Real beta = params.beta;
+  const Real limit = params.limit;
+  [[maybe_unused]] const Real low_gate = at_most(gate, limit);
+  [[maybe_unused]] const Real low_up = at_least(at_most(up, limit), -limit);
+  if constexpr (kKind == ActivationKind::kSwiglu) {
+    return low_gate * sigmoid(alpha * low_gate) * (low_up + beta);
+  } else if constexpr (kKind == ActivationKind::kGeglu) {
+    return gelu(gate) * up;
+  } else if constexpr (kKind == ActivationKind::kGegluTanh) {
+    // (1 + tanh(v)) / 2 is sigmoid(2v), and the constant is 2 sqrt(2 / pi).
+    const Real cubic = gate + Real(0.044715) * gate * gate * gate;
+    return gate * sigmoid(Real(1.5957691216057307) * cubic) * up;
+  } else if constexpr (kKind == ActivationKind::kSwigluStep) {
+    return at_most(gate * sigmoid(gate), limit) * low_up;
+  } else if constexpr (kKind == ActivationKind::kSitu) {
+#ifdef __CUDA_ARCH__
+    // An IEEE division is a subroutine call, and a call serialises a kernel's wgmma.
+    const Real gate_ratio = __fdividef(low_gate, alpha);
+    const Real up_ratio = __fdividef(low_up, beta);
+#else
+    const Real gate_ratio = low_gate / alpha;
+    const Real up_ratio = low_up / beta;
+#endif
+    return alpha * std::tanh(gate_ratio) * sigmoid(low_gate) * beta * std::tanh(up_ratio);
+  } else if constexpr (kKind == ActivationKind::kRelu2) {
+    return at_least(gate, Real(0)) * at_least(gate, Real(0));
+  } else if constexpr (kKind == ActivationKind::kRelu) {
+    return at_least(gate, Real(0));
+  } else if constexpr (kKind == ActivationKind::kGelu) {
+    return gelu(gate);
+  } else if constexpr (kKind == ActivationKind::kSilu) {
+    return gate * sigmoid(gate);
+  } else {
+    return gate;
+  }
+}
+
+// Calls `body` with `kind` as a std::integral_constant, so that a loop inside it has no branch.
+template <ActivationKind kLast = ActivationKind::kIdentity, typename Body>
+MOEFUSE_HD void with_activation(ActivationKind kind, const Body& body) {
+  if (kind == kLast) {
+    body(std::integral_constant<ActivationKind, kLast>{});
+  } else if constexpr (kLast != ActivationKind::kSwiglu) {
+    with_activation<static_cast<ActivationKind>(static_cast<int>(kLast) - 1)>(kind, body);
+  }
+}
+
+}  // namespace moefuse

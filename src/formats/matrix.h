@@ -1,0 +1,112 @@
+// One validated view of quantised data, whatever its format, for the host and the device.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/scalars.h"
+#include "moefuse/options.h"
+
+namespace moefuse {
+
+// What one element is. The wide types occur only in activations.
+enum class Element : std::uint8_t { kBf16, kFp16, kFp32, kE4M3, kE2M1, kInt4 };
+
+MOEFUSE_HD constexpr int bits_per_element(Element element) {
+  if (element == Element::kFp32) return 32;
+  if (element == Element::kE4M3) return 8;
+  return element == Element::kE2M1 || element == Element::kInt4 ? 4 : 16;
+}
+
+// `rows` of the rows of a dense [experts, stored_rows, columns] tensor: the gate, up or down
+// projection of every local expert, or (with one expert) the tokens of a pass.
+//
+//   value = (code - zero_point) * block_scale * tensor_scale
+struct Matrix {
+  Element element = Element::kBf16;
+  int experts = 0;
+  int rows = 0;
+  int columns = 0;
+  const std::uint8_t* data = nullptr;
+
+  // Row r of the view is stored row first_row + r * row_step.
+  int stored_rows = 0;
+  int first_row = 0;
+  int row_step = 1;
+
+  // [experts, scale_rows, scale_columns], or null. Exponent-only scales say kFloat8E8M0 here even
+  // if they arrived as bytes. The offsets place stored element (0, 0) inside its block.
+  const void* scale = nullptr;
+  DType scale_dtype = DType::kFloat32;
+  int scale_rows = 0;
+  int scale_columns = 0;
+  int block_rows = 1;
+  int block_columns = 1;
+  int row_offset = 0;
+  int column_offset = 0;
+
+  const std::int8_t* zero_point = nullptr;  // Shaped like `scale`, or null.
+  const float* tensor_scale = nullptr;      // [experts], or null.
+
+  [[nodiscard]] MOEFUSE_HD int stored_row(int row) const { return first_row + row * row_step; }
+
+  [[nodiscard]] MOEFUSE_HD std::int64_t row_bytes() const {
+    return std::int64_t{columns} * bits_per_element(element) / 8;
+  }
+
+  [[nodiscard]] MOEFUSE_HD const std::uint8_t* row_data(int expert, int row) const {
+    return data + (std::int64_t{expert} * stored_rows + stored_row(row)) * row_bytes();
+  }
+
+  [[nodiscard]] MOEFUSE_HD std::int64_t scale_index(int expert, int row, int column) const {
+    const int scale_row = (stored_row(row) + row_offset) / block_rows;
+    return (std::int64_t{expert} * scale_rows + scale_row) * scale_columns +
+           (column + column_offset) / block_columns;
+  }
+
+  [[nodiscard]] MOEFUSE_HD float block_scale(int expert, int row, int column) const {
+    if (scale == nullptr) return 1.0F;
+    return load_float(scale, scale_dtype, scale_index(expert, row, column));
+  }
+
+  [[nodiscard]] MOEFUSE_HD float expert_scale(int expert) const {
+    return tensor_scale == nullptr ? 1.0F : tensor_scale[expert];
+  }
+
+  // The stored bits of a four-bit element: even columns are low nibbles.
+  [[nodiscard]] MOEFUSE_HD std::uint8_t nibble(int expert, int row, int column) const {
+    return (row_data(expert, row)[column / 2] >> (column % 2 * 4)) & 0xF;
+  }
+
+  // The element less its zero point, before any scale.
+  [[nodiscard]] MOEFUSE_HD float code(int expert, int row, int column) const {
+    switch (element) {
+      case Element::kBf16:
+        return load_float(row_data(expert, row), DType::kBFloat16, column);
+      case Element::kFp16:
+        return load_float(row_data(expert, row), DType::kFloat16, column);
+      case Element::kFp32:
+        return load_float(row_data(expert, row), DType::kFloat32, column);
+      case Element::kE4M3:
+        return decode_e4m3(row_data(expert, row)[column]);
+      case Element::kE2M1:
+        return decode_e2m1(nibble(expert, row, column));
+      default:
+        return static_cast<float>(
+            decode_int4(nibble(expert, row, column)) -
+            (zero_point == nullptr ? 0 : zero_point[scale_index(expert, row, column)]));
+    }
+  }
+
+  [[nodiscard]] MOEFUSE_HD float value(int expert, int row, int column) const {
+    return code(expert, row, column) * block_scale(expert, row, column) * expert_scale(expert);
+  }
+};
+
+// One projection of every local expert.
+struct Projection {
+  Format format = Format::kBf16;
+  Matrix weights;
+  Matrix bias;  // [experts, rows, 1]; its `data` is null when there is none.
+};
+
+}  // namespace moefuse
