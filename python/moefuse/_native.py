@@ -1,0 +1,38 @@
+"""Loads the compiled library. `lib.NAME` is the function that src/binding exports as NAME."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm_ffi
+
+_PATH = Path(__file__).with_name("libmoefuse_binding.so")
+if not _PATH.exists():
+    raise ImportError(f"{_PATH} has not been built; run `make build` or `pip install .`")
+
+tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+tvm_ffi.register_error("OSError", OSError)
+tvm_ffi.register_error("OutOfMemoryError", torch.OutOfMemoryError)
+
+lib: Any = tvm_ffi.load_module(str(_PATH))
+
+
+def to_device(index: int) -> torch.device:
+    """The library names a device as Tensor.get_device() does: a GPU's index, or -1."""
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
+def from_device(device: torch.device | str) -> int:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return -1
+    if device.type != "cuda":
+        raise NotImplementedError(f"device is {device}; moefuse runs on cpu and cuda")
+    if device.index is not None:
+        return device.index
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+def allocate(size: int, device: int) -> torch.Tensor:
+    """Supplies the memory that the library keeps, so that torch accounts for it."""
+    return torch.empty(size, dtype=torch.uint8, device=to_device(device))

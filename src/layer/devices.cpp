@@ -1,0 +1,65 @@
+#include "moefuse/devices.h"
+
+#include <cpuid.h>
+
+#include <array>
+
+#include "backend/memory.h"
+#include "cuda/device.h"
+
+namespace moefuse {
+namespace {
+
+std::string cpu_name() {
+  constexpr unsigned kFirstBrandLeaf = 0x80000002;
+  std::array<unsigned, 13> words{};  // Three leaves of four words, and a terminator.
+  for (std::size_t leaf = 0; leaf < 3; ++leaf) {
+    unsigned* word = &words[4 * leaf];
+    __get_cpuid(kFirstBrandLeaf + leaf, word, word + 1, word + 2, word + 3);
+  }
+  const std::string name = reinterpret_cast<const char*>(words.data());
+  return name.substr(0, name.find_last_not_of(' ') + 1);
+}
+
+}  // namespace
+
+std::string_view version() { return MOEFUSE_VERSION; }
+
+bool built_with_cuda() {
+#ifdef MOEFUSE_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+DeviceInfo device_info(Device device) {
+  require_device(device);
+#ifdef MOEFUSE_WITH_CUDA
+  if (device.type == DeviceType::kCuda) {
+    const cuda::DeviceProperties& gpu = cuda::device_properties(device.index);
+    return {device, gpu.name, gpu.compute_capability, gpu.multiprocessors, gpu.memory_bytes};
+  }
+#endif
+  return {.device = device, .name = cpu_name()};
+}
+
+std::vector<DeviceInfo> devices() {
+  std::vector<DeviceInfo> found = {device_info({})};
+#ifdef MOEFUSE_WITH_CUDA
+  for (int index = 0; index < cuda::device_count(); ++index) {
+    found.push_back(device_info({DeviceType::kCuda, index}));
+  }
+#endif
+  return found;
+}
+
+std::vector<std::string> backends(Device device) {
+  if (device.type == DeviceType::kCpu) return {"reference"};
+  const int capability = device_info(device).compute_capability;
+  if (capability == 90) return {"hopper", "portable"};
+  if (capability >= 80) return {"portable"};
+  return {};
+}
+
+}  // namespace moefuse

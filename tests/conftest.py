@@ -1,0 +1,67 @@
+"""Fixtures that run a test on every device or back end, and that find the test vectors.
+
+`-m gpu` selects the GPU cases and `-m "not gpu"` the rest.
+"""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import moefuse as mf
+
+VECTORS = Path(os.environ.get("MOEFUSE_VECTORS", Path(__file__).parents[2] / "shared" / "vectors"))
+GPU_BACKENDS = ["hopper", "portable"]
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+
+def on_gpu(value):
+    return pytest.param(value, marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if not mf.built_with_cuda():
+            pytest.fail("there is a GPU, but moefuse was built without CUDA")
+
+
+@pytest.fixture(params=["cpu", on_gpu("cuda")])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+def find_backend(name):
+    device = torch.device("cuda", 0) if name in GPU_BACKENDS else torch.device("cpu")
+    if name not in mf.backends(device):
+        pytest.skip(f"this GPU cannot run the {name} back end")
+    return Backend(name, device)
+
+
+@pytest.fixture(params=[*mf.backends("cpu"), *map(on_gpu, GPU_BACKENDS)])
+def backend(request):
+    """Pass `backend=backend.name` to a layer whose weights are on `backend.device`."""
+    return find_backend(request.param)
+
+
+@pytest.fixture(params=[on_gpu(name) for name in GPU_BACKENDS])
+def gpu_backend(request):
+    return find_backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    """The folder that holds flashinfer/ and checkpoints/."""
+    if not VECTORS.is_dir():
+        message = f"no test vectors in {VECTORS}; set MOEFUSE_VECTORS"
+        if os.environ.get("MOEFUSE_REQUIRE_VECTORS"):
+            pytest.fail(message)
+        pytest.skip(message)
+    return VECTORS

@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(moefuse_tests ${test_sources})
+target_link_libraries(moefuse_tests PRIVATE moefuse GTest::gmock GTest::gtest_main)
+
+# Tests of the GPU back ends' host code. They need the toolkit and no GPU.
+if(MOEFUSE_CUDA)
+  file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.cpp)
+  target_sources(moefuse_tests PRIVATE ${cuda_test_sources})
+  target_link_libraries(moefuse_tests PRIVATE CUDA::cudart_static)
+endif()
+
+add_test(NAME moefuse_tests COMMAND moefuse_tests)
