@@ -2,12 +2,20 @@
 
 from moefuse._devices import DeviceInfo, backends, built_with_cuda, devices
 from moefuse._native import lib as _lib
+from moefuse._quantized import QuantizedTensor, bytes_per_element, quantize, quantize_activations
+from moefuse._router import Router, Routes
 
 __version__: str = _lib.library_version()
 
 __all__ = [
     "DeviceInfo",
+    "QuantizedTensor",
+    "Router",
+    "Routes",
     "backends",
     "built_with_cuda",
+    "bytes_per_element",
     "devices",
+    "quantize",
+    "quantize_activations",
 ]

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "formats/activation.h"
 #include "formats/scalars.h"
 
 namespace moefuse {
@@ -46,5 +47,88 @@ struct RoutingJob {
   std::int32_t* ids = nullptr;  // [tokens, top_k]
   float* weights = nullptr;     // [tokens, top_k]. Null: `ids` takes the packed form.
 };
+
+// What softmax needs from the whole row: its largest logit, and the sum of exp(logit - largest).
+// Over the selected experts the sum stays 1, and renormalising does the rest.
+struct SoftmaxTerms {
+  float largest = 0.0F;
+  float sum = 1.0F;
+};
+
+MOEFUSE_HD constexpr bool is_softmax(Score score) {
+  return score == Score::kSoftmax || score == Score::kSoftmaxSelected;
+}
+
+MOEFUSE_HD float score_of(Score score, float logit, const SoftmaxTerms& row) {
+  if (score == Score::kSigmoid) return sigmoid(logit);
+  if (is_softmax(score)) return std::exp(logit - row.largest) / row.sum;
+  if (score == Score::kLogit) return logit;
+  // Past 20, softplus equals its argument in FP32, and exp would soon overflow.
+  return std::sqrt(logit > 20.0F ? logit : std::log1p(std::exp(logit)));
+}
+
+MOEFUSE_HD float final_weight(const RoutingRule& rule, float score, float selected_sum) {
+  constexpr float kEpsilon = 1e-20F;
+  if (!rule.renormalize) return score * rule.scale;
+  const float divisor = rule.floor_sum ? at_least(selected_sum, kEpsilon) : selected_sum + kEpsilon;
+  return score / divisor * rule.scale;
+}
+
+// The rank of an expert that is taken, discarded with its group, or past the row's end.
+inline constexpr std::uint32_t kOutOfRace = 0;
+
+// An integer that orders like `key` and is above kOutOfRace. NaN ranks as -infinity, -0 as +0.
+MOEFUSE_HD std::uint32_t rank_of(float key) {
+  const std::uint32_t bits = bits_of(std::fmax(key, -INFINITY) + 0.0F);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+// A group ranks by the sum of its two largest keys.
+struct GroupScore {
+  float first = -INFINITY;
+  float second = -INFINITY;
+
+  MOEFUSE_HD void add(float key) {
+    key = std::fmax(key, -INFINITY);
+    second = std::fmax(second, std::fmin(first, key));
+    first = std::fmax(first, key);
+  }
+
+  [[nodiscard]] MOEFUSE_HD std::uint32_t rank() const { return rank_of(first + second); }
+};
+
+MOEFUSE_HD std::int64_t load_integer(const void* data, DType dtype, std::int64_t index) {
+  return dtype == DType::kInt64 ? static_cast<const std::int64_t*>(data)[index]
+                                : static_cast<const std::int32_t*>(data)[index];
+}
+
+// The expert that the table gives a slot, or -1 if the token id or the entry is out of range.
+MOEFUSE_HD int table_expert(const RoutingJob& job, std::int64_t token, int slot) {
+  const RoutingRule& rule = job.rule;
+  const std::int64_t word = load_integer(job.input_ids, job.input_id_dtype, token);
+  if (word < 0 || word >= rule.vocabulary) return -1;
+  const std::int64_t id = load_integer(rule.table, rule.table_dtype, word * rule.top_k + slot);
+  return id >= 0 && id < rule.num_experts ? static_cast<int>(id) : -1;
+}
+
+// The score of a token's expert, or 0 for an empty slot.
+MOEFUSE_HD float slot_score(const RoutingJob& job, std::int64_t token, int id,
+                            const SoftmaxTerms& row) {
+  if (id < 0) return 0.0F;
+  const float logit = load_float(job.logits, job.logit_dtype, token * job.rule.num_experts + id);
+  return score_of(job.rule.score, logit, row);
+}
+
+MOEFUSE_HD void store_route(const RoutingJob& job, std::int64_t token, int slot, int id,
+                            float weight) {
+  const std::int64_t index = token * job.rule.top_k + slot;
+  if (job.weights == nullptr) {
+    job.ids[index] =
+        static_cast<std::int32_t>(static_cast<std::uint32_t>(id) << 16 | encode_bf16(weight));
+  } else {
+    job.ids[index] = id;
+    job.weights[index] = weight;
+  }
+}
 
 }  // namespace moefuse

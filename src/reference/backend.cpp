@@ -1,0 +1,219 @@
+// Weights and activations are held as the FP32 values that their codes stand for. Sums and the
+// activation function are FP64. h passes through BF16 before it is quantised.
+#include "reference/backend.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <utility>
+
+#include "backend/host_rows.h"
+#include "backend/parallel.h"
+
+namespace moefuse::reference {
+namespace {
+
+constexpr int kRowsPerTask = 16;
+constexpr int kPairsAtOnce = 64;     // Share one decoding of a weight row.
+constexpr int kColumnsAtOnce = 512;  // Decoded onto the stack.
+
+using Sums = std::array<double, kPairsAtOnce>;
+
+// A [rows, columns] array in the workspace.
+struct Rows {
+  std::span<float> values;
+  std::size_t columns;
+
+  std::span<float> operator[](std::size_t row) const {
+    return values.subspan(row * columns, columns);
+  }
+};
+
+struct Scratch {
+  PairsByExpert sorted;
+  Rows x;  // By token.
+  Rows h;  // By pair.
+  Rows y;  // By pair.
+};
+
+double dot(std::span<const float> left, std::span<const float> right) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::size_t i = 0; i < left.size(); ++i) sum += double{left[i]} * right[i];
+  return sum;
+}
+
+// One weight row times the inputs of some pairs. Pair p reads inputs[p / pairs_per_input].
+Sums multiply(const Matrix& weights, int expert, int row, std::span<const int> pairs,
+              const Rows& inputs, int pairs_per_input) {
+  Sums sums{};
+  std::array<float, kColumnsAtOnce> buffer;
+  for (int first = 0; first < weights.columns; first += kColumnsAtOnce) {
+    const auto decoded = std::span(buffer).first(std::min(kColumnsAtOnce, weights.columns - first));
+    read_values(weights, expert, row, first, decoded);
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      sums[i] += dot(decoded, inputs[pairs[i] / pairs_per_input].subspan(first));
+    }
+  }
+  return sums;
+}
+
+double bias_of(const Projection& projection, int expert, int row) {
+  return projection.bias.data == nullptr ? 0.0 : projection.bias.value(expert, row, 0);
+}
+
+// Calls body(expert, row, pairs) for each of `rows` weight rows and all the expert's pairs.
+template <typename Body>
+void for_each_weight_row(const PairsByExpert& sorted, int rows, const Tactic& tactic,
+                         const Body& body) {
+  const int tile = std::clamp(tactic.tile_tokens, 1, kPairsAtOnce);
+  const std::int64_t bands = ceil_div(rows, kRowsPerTask);
+  parallel_for((std::ssize(sorted.starts) - 1) * bands, [&](std::int64_t task) {
+    const int expert = static_cast<int>(task / bands);
+    const int first_row = static_cast<int>(task % bands) * kRowsPerTask;
+    const int end = sorted.starts[expert + 1];
+    for (int first = sorted.starts[expert]; first < end; first += tile) {
+      const auto pairs = sorted.pairs.subspan(first, std::min(tile, end - first));
+      for (int row = first_row; row < std::min(rows, first_row + kRowsPerTask); ++row) {
+        body(expert, row, pairs);
+      }
+    }
+  });
+}
+
+class ReferenceBackend final : public Backend {
+ public:
+  ReferenceBackend(LayerSpec spec, const ExpertWeights& weights)
+      : spec_(std::move(spec)), weights_(weights) {}
+
+  [[nodiscard]] std::string_view name() const override { return "reference"; }
+
+  void reload(const ExpertWeights& weights, Stream /*stream*/) override { weights_ = weights; }
+
+  [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return true; }
+
+  [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
+    WorkspaceCutter cutter(nullptr);
+    cut(cutter, tokens, top_k);
+    return cutter.bytes();
+  }
+
+  [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
+    return {default_tactic(shape)};
+  }
+
+  [[nodiscard]] Tactic default_tactic(const PassShape& shape) const override {
+    return {.tile_tokens =
+                shape.chunk_size > 0 ? std::min(shape.chunk_size, kPairsAtOnce) : kPairsAtOnce};
+  }
+
+  void run(const Pass& pass) const override {
+    WorkspaceCutter cutter(pass.workspace);
+    const Scratch scratch = cut(cutter, pass.x.rows, pass.routes.top_k);
+    scratch.sorted.sort(pass.routes, pass.x.rows);
+    read_input(pass, scratch);
+    project_up(pass, scratch);
+    parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
+      quantize(scratch.h[scratch.sorted.pairs[position]], weights_.h_scale);
+    });
+    project_down(pass, scratch);
+    if (pass.finalize) {
+      parallel_for(pass.x.rows, [&](std::int64_t token) { combine(pass, scratch, token); });
+    } else {
+      parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
+        const std::int64_t pair = scratch.sorted.pairs[position];
+        write_values(scratch.y[pair], pass.out, DType::kBFloat16, pair * spec_.hidden);
+      });
+    }
+  }
+
+ private:
+  Scratch cut(WorkspaceCutter& cutter, std::size_t tokens, int top_k) const {
+    const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
+    const auto rows = [&](std::size_t count, std::size_t columns) {
+      return Rows{cutter.take<float>(count * columns), columns};
+    };
+    return {{cutter.take<int>(spec_.stored_experts() + 1), cutter.take<int>(pairs)},
+            rows(tokens, spec_.hidden),
+            rows(pairs, spec_.intermediate),
+            rows(pairs, spec_.hidden)};
+  }
+
+  void quantize(std::span<float> row, float static_scale) const {
+    quantize_in_place(row, spec_.act_format, static_scale);
+    for (float& value : row) value *= static_scale;
+  }
+
+  void read_input(const Pass& pass, const Scratch& scratch) const {
+    const bool already_quantized = bits_per_element(pass.x.element) < 16;
+    parallel_for(pass.x.rows, [&](std::int64_t token) {
+      read_values(pass.x, 0, static_cast<int>(token), 0, scratch.x[token]);
+      if (!already_quantized) quantize(scratch.x[token], weights_.x_scale);
+    });
+  }
+
+  void project_up(const Pass& pass, const Scratch& scratch) const {
+    const int slots = pass.routes.slots();
+    const auto project = [&](const Projection& projection, int expert, int row,
+                             std::span<const int> pairs) {
+      Sums sums = multiply(projection.weights, expert, row, pairs, scratch.x, slots);
+      for (std::size_t i = 0; i < pairs.size(); ++i) {
+        if (spec_.weight_on_input) {
+          sums[i] *= pass.routes.weight(pairs[i] / slots, pairs[i] % slots);
+        }
+        sums[i] += bias_of(projection, expert, row);
+      }
+      return sums;
+    };
+    for_each_weight_row(scratch.sorted, spec_.intermediate, pass.tactic,
+                        [&](int expert, int row, std::span<const int> pairs) {
+                          const Sums gate = project(weights_.gate, expert, row, pairs);
+                          const Sums up = is_gated(spec_.activation)
+                                              ? project(weights_.up, expert, row, pairs)
+                                              : Sums{};
+                          with_activation(spec_.activation, [&](auto kind) {
+                            for (std::size_t i = 0; i < pairs.size(); ++i) {
+                              scratch.h[pairs[i]][row] = static_cast<float>(activate<kind()>(
+                                  gate[i], up[i], spec_.activation_params[expert]));
+                            }
+                          });
+                        });
+  }
+
+  void project_down(const Pass& pass, const Scratch& scratch) const {
+    for_each_weight_row(scratch.sorted, spec_.hidden, pass.tactic,
+                        [&](int expert, int row, std::span<const int> pairs) {
+                          const Sums sums =
+                              multiply(weights_.down.weights, expert, row, pairs, scratch.h, 1);
+                          const double bias = bias_of(weights_.down, expert, row);
+                          for (std::size_t i = 0; i < pairs.size(); ++i) {
+                            scratch.y[pairs[i]][row] = static_cast<float>(sums[i] + bias);
+                          }
+                        });
+  }
+
+  void combine(const Pass& pass, const Scratch& scratch, std::int64_t token) const {
+    const std::span<float> result = scratch.x[token];  // The input is no longer needed.
+    for (int column = 0; column < spec_.hidden; ++column) {
+      double sum = 0;
+      for (int slot = 0; slot < pass.routes.slots(); ++slot) {
+        if (pass.routes.local_expert(token, slot) < 0) continue;
+        const double weight = spec_.weight_on_input ? 1.0 : pass.routes.weight(token, slot);
+        sum += weight * scratch.y[token * pass.routes.slots() + slot][column];
+      }
+      result[column] = static_cast<float>(sum);
+    }
+    write_values(result, pass.out, pass.out_dtype, token * spec_.hidden);
+  }
+
+  LayerSpec spec_;
+  ExpertWeights weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights) {
+  return std::make_unique<ReferenceBackend>(spec, weights);
+}
+
+}  // namespace moefuse::reference
