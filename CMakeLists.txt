@@ -35,6 +35,15 @@ endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+# nlohmann-json comes from the system, or from the Python package of that name.
+if(MOEFUSE_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';', end='')"
+    OUTPUT_VARIABLE python_path)
+endif()
+find_path(MOEFUSE_JSON_INCLUDE nlohmann/json.hpp
+  PATHS ${python_path} PATH_SUFFIXES nlohmann_json/include REQUIRED)
+
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/src/(binding|cuda)/")
 add_library(moefuse STATIC ${host_sources})
@@ -43,6 +52,7 @@ target_compile_features(moefuse PUBLIC cxx_std_20)
 target_include_directories(moefuse PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>"
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_include_directories(moefuse SYSTEM PRIVATE "${MOEFUSE_JSON_INCLUDE}")
 target_compile_definitions(moefuse PRIVATE MOEFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moefuse PRIVATE OpenMP::OpenMP_CXX)
 

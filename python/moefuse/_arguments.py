@@ -1,13 +1,43 @@
 """Checks of Python types, and tensors in the form that the library reads."""
 
+import operator
+from typing import Any
+
 import torch
 
+INT_MAX = 2**31 - 1
 _ALIGNMENT = 16
 
 
 def require_type(name: str, value: object, kind: type, *, optional: bool = False) -> None:
     if not isinstance(value, kind) and not (optional and value is None):
         raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
+
+
+def as_int(name: str, value: Any) -> int:
+    """An integer of any kind, if it fits the library's."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}") from None
+    if abs(number) > INT_MAX:
+        raise ValueError(f"{name} is {number}; the limit is {INT_MAX}")
+    return number
+
+
+def as_int_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else as_int(name, value)
+
+
+def as_floats(name: str, value: Any) -> list[float]:
+    """The values of a number, a sequence or a tensor."""
+    try:
+        values = torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must hold numbers, got {value!r}") from None
+    if not values:
+        raise ValueError(f"{name} is empty; leave it unset for the default")
+    return values
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

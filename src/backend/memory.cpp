@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <new>
+#include <string>
 
 #include "cuda/device.h"
 #include "moefuse/error.h"
@@ -38,6 +39,21 @@ void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device,
   }
 #endif
   std::memmove(to, from, bytes);
+}
+
+void synchronize([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
+#ifdef MOEFUSE_WITH_CUDA
+  if (device.type == DeviceType::kCuda) cuda::synchronize(device.index, stream);
+#endif
+}
+
+void refuse_during_capture([[maybe_unused]] std::string_view action, [[maybe_unused]] Device device,
+                           [[maybe_unused]] Stream stream) {
+#ifdef MOEFUSE_WITH_CUDA
+  if (device.type == DeviceType::kCuda && cuda::is_capturing(device.index, stream)) {
+    throw Error(std::string(action) + " cannot be captured in a CUDA graph; do it before or after");
+  }
+#endif
 }
 
 }  // namespace moefuse

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "moefuse/tensor.h"
@@ -19,6 +20,12 @@ std::shared_ptr<void> allocate_memory(std::size_t bytes, Device device);
 
 // Copies between the host and `device`, or within it, in stream order, and waits for the copy.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device, Stream stream);
+
+// Waits for the stream's work. The CPU has none.
+void synchronize(Device device, Stream stream);
+
+// For work that must wait for the GPU, which would ruin a graph that is being captured.
+void refuse_during_capture(std::string_view action, Device device, Stream stream);
 
 template <typename T>
 std::vector<T> download(const T* from, std::size_t count, Device device, Stream stream) {

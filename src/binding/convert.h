@@ -5,11 +5,11 @@
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
-#include <tvm/ffi/optional.h>
 #include <tvm/ffi/string.h>
 
 #include <any>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -27,6 +27,11 @@ TensorView to_view(ffi::AnyView tensor, std::string_view name);
 
 // The same, with every dimension but the last merged into one.
 TensorView to_rows(ffi::AnyView tensor, std::string_view name);
+
+template <typename T>
+std::optional<T> to_optional(ffi::AnyView value) {
+  return value == nullptr ? std::nullopt : std::optional(value.cast<T>());
+}
 
 // A GPU's index, or -1 for the CPU, as torch's get_device() gives it.
 Device to_device(int index);

@@ -10,10 +10,6 @@ namespace {
 
 std::string_view text_of(const ffi::String& text) { return {text.data(), text.size()}; }
 
-std::optional<int> to_optional(ffi::AnyView value) {
-  return value == nullptr ? std::nullopt : std::optional(value.cast<int>());
-}
-
 // [dtype, size, size, ...], or None for an absent tensor.
 ffi::Any from_layout(const TensorView& tensor) {
   if (!tensor.present()) return nullptr;
@@ -58,13 +54,13 @@ Record format_bits() {
 }
 
 double format_bytes(const ffi::String& format, int columns, ffi::AnyView group_size) {
-  return bytes_per_element(parse_format(text_of(format)), columns, to_optional(group_size));
+  return bytes_per_element(parse_format(text_of(format)), columns, to_optional<int>(group_size));
 }
 
 ffi::Array<ffi::Any> weights_layout(ffi::AnyView weights, const ffi::String& format,
                                     ffi::AnyView group_size) {
   return from_layout(quantized_layout(to_view(weights, "tensor"), parse_format(text_of(format)),
-                                      to_optional(group_size)));
+                                      to_optional<int>(group_size)));
 }
 
 ffi::Array<ffi::Any> activations_layout(ffi::AnyView x, const ffi::String& format) {

@@ -1,0 +1,202 @@
+// A Mixture-of-Experts layer: built once from its weights, then called any number of times.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "moefuse/options.h"
+#include "moefuse/quantized.h"
+#include "moefuse/router.h"
+#include "moefuse/tactic.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse {
+
+inline constexpr int kMaxTopK = 32;
+
+// Each of these refuses an unknown name or value with a ValueError that lists the known ones.
+std::string_view name_of(ActivationKind activation);
+std::string_view name_of(GateUp order);
+std::string_view name_of(Kernel kernel);
+ActivationKind parse_activation(std::string_view name);
+GateUp parse_gate_up(std::string_view name);
+Kernel parse_kernel(std::string_view name);
+
+// Whether layers run weights of `format` with `act_format`. The answer is the same for every back
+// end, activation function and routing option.
+bool is_supported(Format format, ActFormat act_format);
+
+// Each constant is empty for its default, or has one value, or one for each stored expert.
+struct Activation {
+  ActivationKind kind = ActivationKind::kSwiglu;
+  std::vector<float> alpha;  // swiglu and situ
+  std::vector<float> beta;   // swiglu and situ
+  std::vector<float> limit;  // swiglu, swiglu_step and situ
+};
+
+// Refuses constants that the activation does not have or cannot use.
+void validate(const Activation& activation);
+
+// The local routed experts, then the shared ones. What the layer borrows (MoE::borrows_weights)
+// must outlive it, together with its scales and bias.
+struct Weights {
+  QuantizedView w1;     // [E, N, H]; or the gate rows [E, I, H], if `w1_up` is present.
+  QuantizedView w1_up;  // [E, I, H], optional.
+  QuantizedView w2;     // [E, H, I]
+  TensorView w1_bias;   // [E, N] in BF16, FP16 or FP32, optional.
+  TensorView w2_bias;   // [E, H], likewise.
+  // The static multipliers that fp8_tensor and nvfp4 activations need. Other formats have none.
+  std::optional<float> x_scale;
+  std::optional<float> h_scale;
+};
+
+// Calls of at most `token_boundary` tokens put at most `chunk_size` rows of an expert in a tile.
+struct ChunkEntry {
+  std::int64_t token_boundary = 0;
+  int chunk_size = 0;
+};
+
+struct LayerOptions {
+  Activation activation;
+  GateUp gate_up = GateUp::kGateFirst;
+  std::optional<Router> router;  // Its tensors must outlive the layer.
+
+  std::optional<int> num_experts;  // Routed experts over all ranks.
+  int expert_offset = 0;
+  std::vector<std::int32_t> expert_map;  // Global id to local expert or -1; replaces the offset.
+  int shared_experts = 0;
+  bool weight_on_input = false;
+
+  ActFormat act_format = ActFormat::kAuto;
+  std::optional<int> slice_tokens;  // Unset keeps the workspace under 4 GB; 0 means one pass.
+  std::vector<ChunkEntry> chunk_table;
+  bool batch_invariant = false;
+
+  std::string backend;  // One of backends(device). Empty: $MOEFUSE_BACKEND, else the default.
+  Allocator allocate;   // Empty: the heap, or cudaMalloc.
+};
+
+// One call's tensors. Leading dimensions count as rows: x is [..., H].
+struct Call {
+  QuantizedView x;  // BF16, FP16 or FP32 values, or what quantize_activations() made.
+
+  // Either logits [T, E] for the layer's router (hash routing adds input_ids [T]), or routes.
+  TensorView logits;
+  TensorView input_ids;
+  Routes routes;
+
+  TensorView out;        // [T, H] in x's dtype; for quantised x, in BF16, FP16 or FP32.
+  TensorView workspace;  // kUInt8, of workspace_size() bytes. Its contents do not matter.
+  Stream stream = nullptr;
+
+  // With these two the last sum is left to the caller. A token has top_k + shared_experts slots,
+  // `out` is BF16 [T * slots, H], and token t's result is the sum, over its slots s whose row is
+  // not -1, of pair_weights[t, s] * out[pair_rows[t * slots + s]].
+  TensorView pair_weights;  // FP32 [T, slots]
+  TensorView pair_rows;     // int32 [T * slots]
+};
+
+// What a layer settled on when it was built.
+struct LayerInfo {
+  Device device;
+  std::string backend;
+  int hidden = 0;
+  int intermediate = 0;
+  int num_experts = 0;
+  int local_experts = 0;  // Without the shared ones.
+  int shared_experts = 0;
+  Format w1_format = Format::kBf16;
+  Format w2_format = Format::kBf16;
+  ActFormat act_format = ActFormat::kBf16;  // Never kAuto.
+};
+
+struct PassPlan {
+  int first_token = 0;
+  int tokens = 0;
+  Tactic tactic;
+  bool tuned = false;  // The tactic comes from a measurement, not from the cost model.
+};
+
+struct Plan {
+  int top_k = 0;
+  int chunk_size = 0;  // 0 without a chunk table.
+  std::size_t workspace_bytes = 0;
+  std::vector<PassPlan> passes;
+};
+
+struct TuneOptions {
+  std::optional<int> top_k;  // Unset: the router's, or without one each of 1, 2, 4, 6, 8, 10.
+  bool skewed = false;       // Time with a few popular experts, not with even loads.
+  Stream stream = nullptr;   // The stream in whose order the layer's allocator hands out memory.
+};
+
+struct TuneResult {
+  int tokens = 0;  // Of one pass.
+  int top_k = 0;
+  int chunk_size = 0;
+  Tactic tactic;
+  double microseconds = 0;
+  double default_microseconds = 0;
+  bool measured = false;  // False if the layer already had this result.
+};
+
+// Wherever `top_k` is optional it defaults to the router's, or without one to kMaxTopK.
+class MoE {
+ public:
+  // Runs where the weights are. Waits for `stream`, so the layer is then ready on every stream.
+  explicit MoE(const Weights& weights, const LayerOptions& options = {}, Stream stream = nullptr);
+  MoE(MoE&&) noexcept;
+  MoE& operator=(MoE&&) noexcept;
+  ~MoE();
+
+  // Allocates nothing and, on a GPU, only enqueues. Threads may call it at once, each with its own
+  // workspace.
+  void run(const Call& call) const;
+
+  // Serves every call of at most `max_tokens` tokens and at most `top_k` routed slots.
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens,
+                                           std::optional<int> top_k = {}) const;
+
+  [[nodiscard]] Plan plan(std::int64_t tokens, std::optional<int> top_k = {}) const;
+
+  [[nodiscard]] const LayerInfo& info() const;
+
+  // Whether calls read the caller's W1 (gemm 1) or W2 (gemm 2) in place.
+  [[nodiscard]] bool borrows_weights(int gemm) const;
+
+  // Takes new weights of the same formats and shapes. No address changes, so captured graphs follow
+  // them: borrowed tensors are overwritten. Unset static scales stay as they were. Waits for
+  // `stream`; no call may be running on another.
+  void load_weights(const Weights& weights, Stream stream = nullptr);
+
+  // The candidates for a call's first pass, the cost model's choice first.
+  [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens,
+                                            std::optional<int> top_k = {}) const;
+
+  // Later calls use this tactic, and are refused if it is not a candidate for each of their passes.
+  void force_tactic(std::optional<Tactic> tactic);
+
+  // Times the candidates at each token count that has no result yet, and keeps the best. A result
+  // also serves smaller passes, down to half its size, for which the cost model chose alike.
+  std::vector<TuneResult> tune(std::span<const int> token_counts, const TuneOptions& options = {});
+
+  // Adopts the file's results for this kind of layer and returns how many there were. Throws
+  // std::system_error if it cannot be read, and ValueError if it is damaged or foreign.
+  int load_tuning(const std::filesystem::path& path);
+
+  // Adds this layer's results to the file, atomically. Processes may save to one file at once.
+  void save_tuning(const std::filesystem::path& path) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace moefuse

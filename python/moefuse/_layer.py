@@ -1,0 +1,351 @@
+"""The Mixture-of-Experts layer."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn, overload
+
+import torch
+
+from moefuse import _layer_arguments as convert
+from moefuse._activation import Activation, activation_to_native
+from moefuse._arguments import as_int, as_int_or_none, dense, require_type
+from moefuse._layer_arguments import Scale, Weight
+from moefuse._native import allocate, from_device, lib
+from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
+from moefuse._quantized import QuantizedTensor, to_native
+from moefuse._router import Router, Routes, router_to_native, routes_to_native
+
+_run = lib.layer_run
+_workspace_size = lib.layer_workspace_size
+
+
+class ExpertOutputs(NamedTuple):
+    """A call without its last sum. A token has K = top_k + shared_experts slots.
+
+    Token t's result is the sum, over its slots k whose row is not -1, of
+    `weights[t, k] * outputs[rows[t * K + k]]`. Rows of `outputs` that nothing names are garbage.
+    """
+
+    outputs: torch.Tensor  # BF16 [T * K, H]
+    weights: torch.Tensor  # FP32 [T, K]
+    rows: torch.Tensor  # int32 [T * K]
+
+
+def is_supported(format: str, act_format: str) -> bool:
+    """Whether layers run weights of `format` with `act_format`, on every back end."""
+    require_type("format", format, str)
+    require_type("act_format", act_format, str)
+    return bool(lib.pair_is_supported(format, act_format))
+
+
+class MoE:
+    """A whole Mixture-of-Experts layer, for inference, on the device that holds its weights.
+
+    `w1` is [E, N, H] or a pair (gate, up), and `w2` is [E, H, I]: BF16 tensors or QuantizedTensors.
+    The layer either reads them in place or keeps a packed copy, so change them only through
+    `load_weights`. docs/api.md describes every argument.
+    """
+
+    def __init__(
+        self,
+        w1: Weight | Sequence[Weight],
+        w2: Weight,
+        *,
+        activation: str | Activation = "swiglu",
+        gate_up: str = "gate_first",
+        w1_bias: torch.Tensor | None = None,
+        w2_bias: torch.Tensor | None = None,
+        router: Router | None = None,
+        num_experts: int | None = None,
+        expert_offset: int = 0,
+        expert_map: Sequence[int] | torch.Tensor | None = None,
+        shared_experts: int = 0,
+        weight_on_input: bool = False,
+        act_format: str = "auto",
+        x_scale: Scale = None,
+        h_scale: Scale = None,
+        slice_tokens: int | None = None,
+        chunk_table: Sequence[tuple[float, int]] | None = None,
+        batch_invariant: bool = False,
+        backend: str | None = None,
+    ) -> None:
+        require_type("gate_up", gate_up, str)
+        require_type("router", router, Router, optional=True)
+        require_type("weight_on_input", weight_on_input, bool)
+        require_type("act_format", act_format, str)
+        require_type("batch_invariant", batch_invariant, bool)
+        require_type("backend", backend, str, optional=True)
+        if not isinstance(activation, Activation):
+            activation = Activation(activation)
+        device = convert.split_w1(w1)[0].device
+        self._anchor = allocate(0, from_device(device))  # Tells the binding whose stream to use.
+        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
+        options = {
+            "activation": activation_to_native(activation),
+            "gate_up": gate_up,
+            "router": None if router is None else router_to_native(router),
+            "num_experts": as_int_or_none("num_experts", num_experts),
+            "expert_offset": as_int("expert_offset", expert_offset),
+            "expert_map": convert.expert_map_to_native(expert_map),
+            "shared_experts": as_int("shared_experts", shared_experts),
+            "weight_on_input": weight_on_input,
+            "act_format": act_format,
+            "slice_tokens": as_int_or_none("slice_tokens", slice_tokens),
+            "chunk_table": convert.chunk_table_to_native(chunk_table),
+            "batch_invariant": batch_invariant,
+            "backend": backend or "",
+            "allocate": allocate,
+        }
+        self._handle = lib.layer_create(self._anchor, weights, options)
+        self._info = dict(lib.layer_info(self._handle))
+        self._device = device
+        self._activation = activation
+        self._router = router
+        self._borrowed = convert.pin_storage(options["router"])
+        for name, native in weights.items():
+            if self._info.get(f"borrows_{name[:2]}"):
+                self._borrowed += convert.pin_storage(native)
+
+        if path := os.environ.get("MOEFUSE_TUNING"):
+            try:
+                self.load_tuning(path)
+            except (OSError, ValueError) as error:
+                warnings.warn(f"MOEFUSE_TUNING: {error}", RuntimeWarning, stacklevel=2)
+
+    @property
+    def backend(self) -> str:
+        """The code path that calls take."""
+        return str(self._info["backend"])
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def act_format(self) -> str:
+        """The format of x and h, with "auto" resolved."""
+        return str(self._info["act_format"])
+
+    @property
+    def activation(self) -> Activation:
+        return self._activation
+
+    @property
+    def router(self) -> Router | None:
+        return self._router
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self._info["hidden"])
+
+    @property
+    def intermediate_size(self) -> int:
+        return int(self._info["intermediate"])
+
+    @property
+    def num_experts(self) -> int:
+        """The routed experts over all ranks."""
+        return int(self._info["num_experts"])
+
+    @property
+    def local_experts(self) -> int:
+        """The routed experts that this layer holds."""
+        return int(self._info["local_experts"])
+
+    @property
+    def shared_experts(self) -> int:
+        return int(self._info["shared_experts"])
+
+    @overload
+    def __call__(
+        self,
+        x: torch.Tensor | QuantizedTensor,
+        routing: torch.Tensor | Routes,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+        finalize: Literal[True] = True,
+        input_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor: ...
+
+    @overload
+    def __call__(
+        self,
+        x: torch.Tensor | QuantizedTensor,
+        routing: torch.Tensor | Routes,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+        finalize: Literal[False],
+        input_ids: torch.Tensor | None = None,
+    ) -> ExpertOutputs: ...
+
+    def __call__(
+        self,
+        x: torch.Tensor | QuantizedTensor,
+        routing: torch.Tensor | Routes,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+        finalize: bool = True,
+        input_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor | ExpertOutputs:
+        """Runs x [..., H] through the layer, on torch's current stream.
+
+        `routing` is logits [..., E] for the layer's router (hash routing adds `input_ids`), or
+        Routes. The result has x's shape and dtype, which is BF16 for quantised x. With `out`,
+        `workspace` and contiguous inputs, nothing is allocated.
+        """
+        # A decode step runs this once for each layer, so it is kept flat.
+        native_x = to_native(x, "x")
+        shape = x.shape
+        tokens = shape[:-1].numel()
+        if len(shape) > 3 and isinstance(x, torch.Tensor):
+            native_x = native_x.view(tokens, shape[-1])
+        logits = ids = weights = top_k = None
+        if isinstance(routing, Routes):
+            ids, weights = routes_to_native(routing)
+            ids = ids.contiguous()
+            weights = None if weights is None else weights.contiguous()
+            top_k = ids.shape[-1] if ids.ndim else 1
+        elif isinstance(routing, torch.Tensor):
+            logits = routing.contiguous()
+        else:
+            raise TypeError(f"routing must be logits or Routes, got {type(routing).__name__}")
+        if input_ids is not None:
+            require_type("input_ids", input_ids, torch.Tensor)
+            input_ids = dense(input_ids)
+
+        device = self._device
+        dtype = x.dtype if finalize and isinstance(x, torch.Tensor) else torch.bfloat16
+        pair_weights = pair_rows = None
+        if not finalize:
+            slots = (top_k or (self._router.top_k if self._router else 0)) + self.shared_experts
+            shape = torch.Size((tokens * slots, self.hidden_size))
+            pair_weights = torch.empty((tokens, slots), dtype=torch.float32, device=device)
+            pair_rows = torch.empty(tokens * slots, dtype=torch.int32, device=device)
+        if out is None:
+            out = torch.empty(shape, dtype=dtype, device=device)
+        elif isinstance(out, torch.Tensor) and out.shape != shape:
+            raise ValueError(f"out has shape {list(out.shape)}; it must be {list(shape)}")
+        handle = self._handle
+        if workspace is None:
+            size = _workspace_size(handle, tokens, top_k) if top_k or self._router else 0
+            workspace = torch.empty(size, dtype=torch.uint8, device=device)
+
+        # fmt: off
+        _run(handle, out, workspace, native_x, logits, input_ids, ids, weights,
+             pair_weights, pair_rows)
+        # fmt: on
+        if pair_weights is None or pair_rows is None:
+            return out
+        return ExpertOutputs(out, pair_weights, pair_rows)
+
+    def workspace_size(self, max_tokens: int, top_k: int | None = None) -> int:
+        """The bytes of a uint8 workspace that serves every call of at most `max_tokens` tokens.
+
+        It serves routes of at most `top_k` slots: by default the router's, or without one any.
+        """
+        return int(self._ask(_workspace_size, "max_tokens", max_tokens, top_k))
+
+    def plan(self, tokens: int, top_k: int | None = None) -> Plan:
+        """The passes, tiles and formats of a call. `top_k` defaults as in `workspace_size`."""
+        plan = self._ask(lib.layer_plan, "tokens", tokens, top_k)
+        return Plan(
+            backend=self.backend,
+            w1_format=self._info["w1_format"],
+            w2_format=self._info["w2_format"],
+            act_format=self.act_format,
+            top_k=plan["top_k"],
+            chunk_size=plan["chunk_size"] or None,
+            workspace_bytes=plan["workspace_bytes"],
+            passes=tuple(
+                PassPlan(first, count, Tactic(*tactic), tuned)
+                for first, count, tactic, tuned in plan["passes"]
+            ),
+        )
+
+    def load_weights(
+        self,
+        w1: Weight | Sequence[Weight],
+        w2: Weight,
+        *,
+        w1_bias: torch.Tensor | None = None,
+        w2_bias: torch.Tensor | None = None,
+        x_scale: Scale = None,
+        h_scale: Scale = None,
+    ) -> None:
+        """Takes new weights of the same formats and shapes, which captured graphs then follow.
+
+        Tensors that the layer reads in place are overwritten: those it was built from. A static
+        scale that is not given stays as it was.
+        """
+        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
+        lib.layer_load_weights(self._anchor, self._handle, weights)
+
+    def tactics(self, tokens: int, top_k: int | None = None) -> list[Tactic]:
+        """The candidates for a call's first pass, the cost model's choice first."""
+        return [Tactic(*each) for each in self._ask(lib.layer_tactics, "tokens", tokens, top_k)]
+
+    def force_tactic(self, tactic: Tactic | None) -> None:
+        """Makes later calls use one of `tactics`, or refuse if they cannot. None undoes it."""
+        require_type("tactic", tactic, Tactic, optional=True)
+        if tactic is None:
+            lib.layer_release_tactic(self._handle)
+        else:
+            sizes = convert.int_list("tactic", tactic[1:])
+            lib.layer_force_tactic(self._handle, tactic.kernel, *sizes)
+
+    def tune(
+        self,
+        token_counts: Iterable[int],
+        *,
+        top_k: int | None = None,
+        skewed: bool = False,
+        path: str | os.PathLike[str] | None = None,
+    ) -> list[TuneResult]:
+        """Times the candidates at each token count that has no result yet, and keeps the best.
+
+        `top_k` defaults to the router's, or without one to each of 1, 2, 4, 6, 8 and 10. `skewed`
+        times with a few popular experts. With `path`, results are read from that file first and
+        saved to it afterwards.
+        """
+        counts = convert.int_list("token_counts", token_counts)
+        top_k = as_int_or_none("top_k", top_k)
+        if path is not None and os.path.exists(path):
+            self.load_tuning(path)
+        records = lib.layer_tune(self._anchor, self._handle, counts, top_k, bool(skewed))
+        if path is not None:
+            self.save_tuning(path)
+        return [
+            TuneResult(
+                **dict(each, tactic=Tactic(*each["tactic"]), chunk_size=each["chunk_size"] or None)
+            )
+            for each in records
+        ]
+
+    def load_tuning(self, path: str | os.PathLike[str]) -> int:
+        """Adopts the file's results for this kind of layer, and returns how many there were.
+
+        A file that is damaged, or is from another device or version, raises ValueError.
+        """
+        return int(lib.layer_load_tuning(self._handle, os.fsencode(path)))
+
+    def save_tuning(self, path: str | os.PathLike[str]) -> None:
+        """Adds this layer's results to the file, atomically. Processes may share one file."""
+        lib.layer_save_tuning(self._handle, os.fsencode(path))
+
+    def _ask(self, query: Any, name: str, tokens: int, top_k: int | None) -> Any:
+        return query(self._handle, as_int(name, tokens), as_int_or_none("top_k", top_k))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a MoE cannot be copied or pickled; build another from the same weights")
+
+    def __repr__(self) -> str:
+        formats = "/".join(dict.fromkeys([self._info["w1_format"], self._info["w2_format"]]))
+        return (
+            f"MoE({self.local_experts} of {self.num_experts} experts, hidden={self.hidden_size}, "
+            f"intermediate={self.intermediate_size}, {self._activation.name}, "
+            f"{formats} x {self.act_format}, {self.backend} on {self._device})"
+        )

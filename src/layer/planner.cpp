@@ -1,0 +1,180 @@
+#include "layer/planner.h"
+
+#include <algorithm>
+#include <limits>
+#include <mutex>
+
+#include "backend/memory.h"
+#include "layer/checks.h"
+
+namespace moefuse {
+namespace {
+
+constexpr std::array<std::string_view, 3> kKernelNames = {"host", "mma", "wgmma"};
+
+constexpr int kIntMax = std::numeric_limits<int>::max();
+
+// Longer default passes would be no faster.
+constexpr int kLongestDefaultSlice = 1 << 20;
+
+std::tuple<int, int, int> key_of(const PassShape& shape) {
+  return {shape.top_k, shape.chunk_size, shape.tokens};
+}
+
+void check_chunk_table(const std::vector<ChunkEntry>& table) {
+  for (std::size_t row = 0; row < table.size(); ++row) {
+    const std::int64_t previous = row == 0 ? 0 : table[row - 1].token_boundary;
+    if (table[row].token_boundary > previous && table[row].chunk_size > 0) continue;
+    throw ValueError(message("chunk_table[", row, "] is (", table[row].token_boundary, ", ",
+                             table[row].chunk_size,
+                             "); both must be positive, and the boundaries must rise"));
+  }
+}
+
+std::string text_of(const Tactic& tactic) {
+  return message("(", name_of(tactic.kernel), ", ", tactic.tile_tokens, ", ", tactic.gemm1_split,
+                 ", ", tactic.gemm2_split, ")");
+}
+
+}  // namespace
+
+std::string_view name_of(Kernel kernel) {
+  return name_at("kernel", static_cast<std::size_t>(kernel), kKernelNames);
+}
+
+Kernel parse_kernel(std::string_view name) {
+  return static_cast<Kernel>(find_name("kernel", name, kKernelNames));
+}
+
+Planner::Planner(const Backend& backend, const LayerOptions& options)
+    : backend_(backend),
+      has_router_(options.router.has_value()),
+      shared_experts_(options.shared_experts),
+      chunk_table_(options.chunk_table) {
+  check_chunk_table(chunk_table_);
+  const std::optional<int> slice = options.slice_tokens;
+  if (slice && *slice < 0) {
+    throw ValueError(
+        message("slice_tokens is ", *slice, "; it must be positive, or 0 for one pass"));
+  }
+  for (int top_k = 1; top_k <= kMaxTopK; ++top_k) {
+    slice_tokens_[top_k] = slice ? *slice : default_slice(top_k);
+    if (slice_tokens_[top_k] == 0) slice_tokens_[top_k] = kIntMax;
+  }
+}
+
+std::size_t Planner::route_bytes(int tokens, int top_k) const {
+  return has_router_ ? round_up(sizeof(float) * tokens * top_k, kAlignment) : 0;
+}
+
+std::size_t Planner::pass_bytes(int tokens, int top_k) const {
+  return kAlignment + 2 * route_bytes(tokens, top_k) + backend_.workspace_size(tokens, top_k);
+}
+
+int Planner::default_slice(int top_k) const {
+  int tokens = 0;
+  for (int step = kLongestDefaultSlice; step > 0 && tokens < kLongestDefaultSlice; step /= 2) {
+    if (pass_bytes(tokens + step, top_k) < kDefaultWorkspaceLimit) tokens += step;
+  }
+  constexpr int kRound = 256;
+  return tokens > kRound ? tokens / kRound * kRound : std::max(tokens, 1);
+}
+
+PassShape Planner::first_pass(std::int64_t tokens, int top_k) const {
+  if (top_k < 1 || top_k > kMaxTopK) {
+    throw ValueError(message("top_k is ", top_k, "; it must be from 1 to ", kMaxTopK));
+  }
+  if (tokens < 0 || tokens > kIntMax) {
+    throw ValueError(message("the token count is ", tokens, "; it must be from 0 to ", kIntMax));
+  }
+  PassShape shape{.tokens = std::min(static_cast<int>(tokens), slice_tokens_[top_k]),
+                  .top_k = top_k};
+  if (const int most = kIntMax / (top_k + shared_experts_); shape.tokens > most) {
+    throw ValueError(message("a pass would have ", shape.tokens, " tokens; with top_k ", top_k,
+                             ", slice_tokens must be from 1 to ", most));
+  }
+  for (const ChunkEntry& entry : chunk_table_) {
+    shape.chunk_size = entry.chunk_size;
+    if (tokens <= entry.token_boundary) break;
+  }
+  return shape;
+}
+
+std::size_t Planner::workspace_size(std::int64_t max_tokens, int top_k) const {
+  const int tokens = first_pass(max_tokens, top_k).tokens;
+  if (tokens == 0) return 0;
+  std::size_t bytes = pass_bytes(tokens, top_k);
+  // Calls with fewer slots have longer default slices, which can need slightly more.
+  for (int fewer = 1; tokens < max_tokens && fewer < top_k; ++fewer) {
+    bytes = std::max(bytes, pass_bytes(first_pass(max_tokens, fewer).tokens, fewer));
+  }
+  return bytes;
+}
+
+WorkspaceLayout Planner::lay_out(void* workspace, const PassShape& first) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(workspace);
+  std::byte* base = static_cast<std::byte*>(workspace) + (round_up(address, kAlignment) - address);
+  const std::size_t routes = route_bytes(first.tokens, first.top_k);
+  return {.ids = reinterpret_cast<std::int32_t*>(base),
+          .weights = reinterpret_cast<float*>(base + routes),
+          .backend = base + 2 * routes};
+}
+
+bool Planner::is_candidate(const Tactic& tactic, const PassShape& shape) const {
+  return std::ranges::count(backend_.tactics(shape), tactic) != 0;
+}
+
+PassPlan Planner::plan_pass(const PassShape& shape) const {
+  const std::shared_lock lock(mutex_);
+  if (forced_) {
+    if (is_candidate(*forced_, shape)) return {.tokens = shape.tokens, .tactic = *forced_};
+    std::string choices;
+    for (const Tactic& tactic : backend_.tactics(shape)) choices += message(" ", text_of(tactic));
+    throw ValueError(message("the forced tactic is ", text_of(*forced_), ", but a pass of ",
+                             shape.tokens, " tokens with top_k ", shape.top_k, " runs:", choices));
+  }
+  if (const auto next = tuned_.lower_bound(key_of(shape)); next != tuned_.end()) {
+    const auto& [result, fewest_tokens] = next->second;
+    if (result.top_k == shape.top_k && result.chunk_size == shape.chunk_size &&
+        fewest_tokens <= shape.tokens) {
+      return {.tokens = shape.tokens, .tactic = result.tactic, .tuned = true};
+    }
+  }
+  return {.tokens = shape.tokens, .tactic = backend_.default_tactic(shape)};
+}
+
+void Planner::force(std::optional<Tactic> tactic) {
+  if (tactic) name_of(tactic->kernel);  // Refuses a value outside the enum.
+  const std::unique_lock lock(mutex_);
+  forced_ = tactic;
+}
+
+void Planner::adopt(const TuneResult& result) {
+  const PassShape measured{result.tokens, result.top_k, result.chunk_size};
+  // The measurement says only that its tactic beats this default, so it reaches no further.
+  const Tactic beaten = backend_.default_tactic(measured);
+  PassShape below = measured;
+  do {
+    --below.tokens;
+  } while (below.tokens > measured.tokens / 2 && backend_.default_tactic(below) == beaten &&
+           (result.tactic == beaten || is_candidate(result.tactic, below)));
+  const std::unique_lock lock(mutex_);
+  tuned_.insert_or_assign(key_of(measured), Tuned{result, below.tokens + 1});
+}
+
+std::optional<TuneResult> Planner::tuned(const PassShape& shape) const {
+  const std::shared_lock lock(mutex_);
+  const auto found = tuned_.find(key_of(shape));
+  if (found == tuned_.end()) return std::nullopt;
+  return found->second.result;
+}
+
+std::vector<TuneResult> Planner::tuned() const {
+  const std::shared_lock lock(mutex_);
+  std::vector<TuneResult> results;
+  results.reserve(tuned_.size());
+  for (const auto& entry : tuned_) results.push_back(entry.second.result);
+  return results;
+}
+
+}  // namespace moefuse

@@ -1,0 +1,72 @@
+// How a call is cut into passes, which tactic each takes, and how much workspace they need.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <shared_mutex>
+#include <tuple>
+#include <vector>
+
+#include "backend/backend.h"
+#include "moefuse/layer.h"
+
+namespace moefuse {
+
+// The regions of one pass's workspace.
+struct WorkspaceLayout {
+  std::int32_t* ids = nullptr;  // The router's results, if the layer has one.
+  float* weights = nullptr;
+  std::byte* backend = nullptr;
+};
+
+// Works from shapes alone. Thread-safe.
+class Planner {
+ public:
+  static constexpr std::size_t kDefaultWorkspaceLimit = 4'000'000'000;
+
+  Planner(const Backend& backend, const LayerOptions& options);
+
+  // The first pass of a call. Later passes are alike, but for a shorter last one.
+  [[nodiscard]] PassShape first_pass(std::int64_t tokens, int top_k) const;
+
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens, int top_k) const;
+
+  // `workspace` has workspace_size() bytes, at any alignment.
+  [[nodiscard]] WorkspaceLayout lay_out(void* workspace, const PassShape& first) const;
+
+  // The forced tactic, else a tuned one, else the cost model's.
+  [[nodiscard]] PassPlan plan_pass(const PassShape& shape) const;
+
+  [[nodiscard]] bool is_candidate(const Tactic& tactic, const PassShape& shape) const;
+  void force(std::optional<Tactic> tactic);
+
+  // The result's tactic is a candidate for its shape.
+  void adopt(const TuneResult& result);
+  [[nodiscard]] std::optional<TuneResult> tuned(const PassShape& shape) const;
+  [[nodiscard]] std::vector<TuneResult> tuned() const;
+
+ private:
+  struct Tuned {
+    TuneResult result;
+    int fewest_tokens;  // It serves passes of [fewest_tokens, result.tokens] tokens.
+  };
+
+  [[nodiscard]] std::size_t route_bytes(int tokens, int top_k) const;
+  [[nodiscard]] std::size_t pass_bytes(int tokens, int top_k) const;
+  [[nodiscard]] int default_slice(int top_k) const;
+
+  const Backend& backend_;
+  bool has_router_;
+  int shared_experts_;
+  std::vector<ChunkEntry> chunk_table_;
+  std::array<int, kMaxTopK + 1> slice_tokens_{};  // By top_k.
+
+  mutable std::shared_mutex mutex_;  // Guards the two below.
+  std::optional<Tactic> forced_;
+  std::map<std::tuple<int, int, int>, Tuned> tuned_;  // By top_k, chunk size and tokens.
+};
+
+}  // namespace moefuse

@@ -1,0 +1,33 @@
+// What a built layer holds.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backend/backend.h"
+#include "formats/routing.h"
+#include "layer/planner.h"
+#include "moefuse/layer.h"
+
+namespace moefuse {
+
+// What calls and the tuner read.
+struct LayerState {
+  LayerInfo info;
+  LayerSpec spec;
+  GateUp gate_up = GateUp::kGateFirst;
+  Weights built;  // Its pointers are good only where the back end borrows them.
+  std::optional<RoutingRule> router;
+  RouteTable placement;  // The fields that do not depend on a call.
+  std::shared_ptr<std::int32_t> expert_map;
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Planner> planner;
+
+  [[nodiscard]] int top_k_or_default(std::optional<int> top_k) const {
+    return top_k.value_or(router ? router->top_k : kMaxTopK);
+  }
+};
+
+struct MoE::State : LayerState {};
+
+}  // namespace moefuse
