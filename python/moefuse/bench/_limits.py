@@ -1,0 +1,115 @@
+"""What a call must at least cost: the work it holds, and the rates that the device sustains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+import moefuse as mf
+from moefuse.bench._problem import Batch
+from moefuse.bench._timing import Effort, Round
+
+# What a chain of four overlapped kernels takes beyond its bytes and FLOPs.
+_GPU_LAUNCH_US = 4.0
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_tb_per_sec: float
+    bf16_tflops: float
+    fp8_tflops: float  # The BF16 rate where there are no FP8 tensor cores.
+    launch_us: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call on this rank, averaged over a batch."""
+
+    flops: float
+    bytes: float  # The experts touched with their scales and biases, x, the routing and the output.
+    intermediate_bytes: float  # h and each expert's result, written once and read once.
+    fp8: bool
+
+    def compute_us(self, ceilings: Ceilings) -> float:
+        return self.flops / (ceilings.fp8_tflops if self.fp8 else ceilings.bf16_tflops) / 1e6
+
+    def floor_us(self, ceilings: Ceilings) -> float:
+        return max(self.bytes / ceilings.read_tb_per_sec / 1e6, self.compute_us(ceilings))
+
+    def bound_us(self, ceilings: Ceilings) -> float:
+        memory_us = (self.bytes + self.intermediate_bytes) / ceilings.read_tb_per_sec / 1e6
+        return max(memory_us, self.compute_us(ceilings)) + ceilings.launch_us
+
+
+def _row_bytes(columns: int, act_format: str) -> int:
+    """One token in an activation format, as the library stores it."""
+    row = torch.ones(1, columns, dtype=torch.bfloat16)
+    return (row if act_format == "bf16" else mf.quantize_activations(row, act_format)).nbytes
+
+
+def count_work(batch: Batch) -> Work:
+    case, call = batch.problem.case, batch.calls[0]
+    workload = case.workload
+    x_bytes = call.x.nbytes
+    if case.quantized_input:
+        x_bytes = batch.tokens * _row_bytes(workload.hidden, case.act_format)
+    routing_bytes = (
+        call.logits.nbytes if case.from_logits else call.ids.nbytes + call.weights.nbytes
+    )
+    weight_bytes = batch.active_experts * batch.problem.expert_bytes
+    pair_bytes = _row_bytes(workload.intermediate, case.act_format) + _row_bytes(
+        workload.hidden, "bf16"
+    )
+    return Work(
+        flops=2 * batch.local_pairs * workload.hidden * (workload.w1_rows + workload.intermediate),
+        bytes=weight_bytes + x_bytes + routing_bytes + call.x.nbytes,
+        intermediate_bytes=2 * batch.local_pairs * pair_bytes,
+        fp8=case.act_format.startswith("fp8"),
+    )
+
+
+def _tera_rate(
+    amount: float, step: Callable[[], torch.Tensor], device: torch.device, effort: Effort
+) -> float:
+    return amount / Round(lambda: [step()], device, cuda_graph=False).time(effort).median_us / 1e6
+
+
+def _cpu_ceilings(device: torch.device) -> Ceilings:
+    effort = Effort(0.0, 0.1, warm_rounds=0, timed_rounds=3)
+    memory = torch.ones(1 << 27)
+    read = _tera_rate(memory.nbytes, memory.sum, device, effort)
+    # Without BF16 instructions, a kernel widens its operands and multiplies in FP32.
+    matrices = [torch.randn(1024, 1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
+    if not torch.cpu._is_avx512_bf16_supported():
+        matrices.pop()
+    dense = max(_tera_rate(2 * 1024**3, lambda m=m: m @ m.T, device, effort) for m in matrices)  # type: ignore[misc]
+    return Ceilings(read, dense, dense, launch_us=0.0)
+
+
+def _gpu_ceilings(device: torch.device) -> Ceilings:
+    memory = torch.randn(
+        min(4 << 30, torch.cuda.mem_get_info()[0] // 4) >> 16, 1 << 14, device=device
+    )
+    reads = (memory.sum, lambda: memory.sum(1), lambda: memory.view(-1, 2048).sum(1))
+    read = max(_tera_rate(memory.nbytes, step, device, Effort(0.01, 0.02)) for step in reads)
+
+    size = 8192
+    a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
+    # Random operands and a long run, so that the power limit acts as it does in service.
+    bf16 = fp8 = _tera_rate(2 * size**3, lambda: a @ b.T, device, Effort(0.6, 0.3))
+    if torch.cuda.get_device_capability() >= (8, 9):
+        a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+        one = torch.ones((), device=device)
+
+        def multiply() -> torch.Tensor:
+            return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+
+        fp8 = _tera_rate(2 * size**3, multiply, device, Effort(0.3, 0.2))
+    return Ceilings(read, bf16, fp8, _GPU_LAUNCH_US)
+
+
+@cache
+def measure_ceilings(device: torch.device) -> Ceilings:
+    """Takes a second or two, once for each device."""
+    return _gpu_ceilings(device) if device.type == "cuda" else _cpu_ceilings(device)

@@ -1,0 +1,168 @@
+"""The data of a case: what moefuse and every peer are given, and what they must return."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+import moefuse as mf
+from moefuse.bench._reference import reference_rows
+from moefuse.bench._routings import (
+    draw_routings,
+    expected_active_experts,
+    local_ids,
+    touched_experts,
+)
+from moefuse.bench._weights import random_weights
+from moefuse.bench._workloads import Case
+
+# The weights that one round of calls must touch to count as cold: several times any cache.
+COLD_BYTES = 300e6
+_MAX_COPIES = 16
+_MAX_CALLS = 256
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call's inputs. `copy` says which of the problem's sets of weights it goes through."""
+
+    x: torch.Tensor
+    logits: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    copy: int
+
+
+class Problem:
+    """A case's weights. The same case gives the same data in any process on the same device."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.device = torch.device(case.device)
+        if self.device.type == "cuda":
+            self.device = torch.device("cuda", self.device.index or 0)
+            torch.cuda.set_device(self.device)
+        generator = self.generator(0)
+        self.copies = [random_weights(case, generator)]
+        self.expert_bytes = self.copies[0].nbytes / case.workload.local_experts
+        if self.device.type == "cuda":
+            # A small layer would stay in the cache, so calls take turns among several.
+            count = min(_MAX_COPIES, math.ceil(COLD_BYTES / self.copies[0].nbytes))
+            self.copies += [random_weights(case, generator) for _ in range(count - 1)]
+        self.nbytes = len(self.copies) * self.copies[0].nbytes
+        self.router = self._make_router(generator) if case.from_logits else None
+
+    def generator(self, stream: int) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self.case.seed * 1_000_003 + stream)
+
+    def _make_router(self, generator: torch.Generator) -> mf.Router:
+        workload = self.case.workload
+        routing = workload.routing
+        # Small enough to leave the load even, large enough to change some choices.
+        bias = 0.002 * torch.randn(workload.experts, generator=generator, device=self.device)
+        return mf.Router(
+            routing.method,
+            workload.top_k,
+            bias=bias if routing.bias else None,
+            n_group=routing.n_group,
+            topk_group=routing.topk_group,
+            scale=routing.scale,
+        )
+
+    def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.router is not None:
+            routes = self.router(logits)
+            return routes.ids, routes.weights
+        best = logits.topk(self.case.workload.top_k)
+        return best.indices.int(), best.values.softmax(-1)
+
+
+class Batch:
+    """Several calls of one size, each with inputs and a routing of its own."""
+
+    def __init__(self, problem: Problem, tokens: int, active_experts: float | None = None) -> None:
+        case, workload = problem.case, problem.case.workload
+        self.problem = problem
+        self.tokens = tokens
+        target = active_experts or expected_active_experts(workload, tokens, case.distribution)
+        count = self._call_count(target)
+        generator = problem.generator(tokens)
+        logits = draw_routings(
+            workload, problem.route, count, tokens, case.distribution, target, generator
+        )
+        ids, weights = (t.view(count, tokens, -1) for t in problem.route(logits.flatten(0, 1)))
+        shape, dtype = (tokens, workload.hidden), getattr(torch, case.input_dtype)
+        self.calls = [
+            Call(
+                torch.randn(shape, generator=generator, device=problem.device, dtype=dtype),
+                # Copies, so that each starts at an allocation's alignment as a caller's would.
+                logits[index].clone(),
+                ids[index].clone(),
+                weights[index].clone(),
+                copy=index % len(problem.copies),
+            )
+            for index in range(count)
+        ]
+
+        touched = touched_experts(workload, ids)
+        local = local_ids(workload, ids) < workload.local_experts
+        self._has_local_expert = local.any(-1)
+        self.active_experts = int(touched.sum()) / count
+        self.local_pairs = int(local.sum()) / count
+        copies = len(problem.copies)
+        distinct = sum(int(touched[copy::copies].any(0).sum()) for copy in range(copies))
+        self.cold = distinct * problem.expert_bytes >= COLD_BYTES
+
+    def _call_count(self, active_experts: float) -> int:
+        for_cold = math.ceil(1.25 * COLD_BYTES / (active_experts * self.problem.expert_bytes))
+        if self.problem.device.type == "cpu":
+            return min(8 if self.tokens <= 8 else 2, for_cold)
+        # Short calls come in long rounds, which hide the cost of starting a graph.
+        least = (
+            32 if self.tokens == 1 else 8 if self.tokens <= 256 else 4 if self.tokens < 4096 else 2
+        )
+        return max(least, len(self.problem.copies), min(_MAX_CALLS, for_cold))
+
+    @cached_property
+    def _samples(self) -> list[torch.Tensor]:
+        """For each call, some evenly spaced tokens that have work here, the last one among them."""
+        budget = 64 if self.problem.device.type == "cuda" else 8
+        samples = []
+        for has_work in self._has_local_expert.cpu():
+            tokens = has_work.nonzero().flatten()
+            count = min(len(tokens), max(1, budget // len(self.calls)))
+            chosen = torch.linspace(len(tokens) - 1, 0, count, dtype=torch.float64).long()
+            samples.append(tokens[chosen].to(self.problem.device))
+        return samples
+
+    def _sampled(self, tensors: Sequence[torch.Tensor], copy: int) -> torch.Tensor:
+        own = slice(copy, None, len(self.problem.copies))
+        return torch.cat(
+            [t[rows] for t, rows in zip(tensors[own], self._samples[own], strict=True)]
+        )
+
+    @cached_property
+    def _expected(self) -> list[torch.Tensor]:
+        case = self.problem.case
+        inputs = [[getattr(call, name) for call in self.calls] for name in ("x", "ids", "weights")]
+        return [
+            reference_rows(
+                case.workload, weights, case.act_format, *(self._sampled(t, copy) for t in inputs)
+            )
+            for copy, weights in enumerate(self.problem.copies)
+        ]
+
+    def error(self, outputs: Sequence[torch.Tensor]) -> float:
+        """The worst relative L2 error among the sampled rows.
+
+        Infinite if any row at all is not finite, or has no local expert and is not zero.
+        """
+        norms = torch.stack([out.norm(dim=-1, dtype=torch.float32) for out in outputs])
+        if not torch.where(self._has_local_expert, norms.isfinite(), norms == 0).all():
+            return math.inf
+        expected = torch.cat(self._expected)
+        got = torch.cat([self._sampled(outputs, copy) for copy in range(len(self._expected))])
+        errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+        return float(errors.max()) if len(errors) else 0.0

@@ -1,0 +1,250 @@
+"""The flags that choose layers, shared by `bench` and `tune`, and the cases that they mean."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import moefuse as mf
+from moefuse.bench import _flashinfer as flashinfer
+from moefuse.bench._workloads import (
+    SUITE_WORKLOADS,
+    USUAL_FORMATS,
+    WORKLOADS,
+    Case,
+    Routing,
+    Workload,
+)
+
+_SHAPE = ("hidden_size", "intermediate_size", "num_experts", "top_k")
+_INPUT_DTYPES = ("bfloat16", "float16", "float32", "fp8_e4m3")
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def _counts(text: str) -> list[int]:
+    return [positive(count) for count in names(text)]
+
+
+def add_layer_arguments(parser: argparse.ArgumentParser, usual_tokens: str) -> None:
+    add = parser.add_argument_group("the layer: named, from a config, or by its shape").add_argument
+    add("--suite", action="store_true", help="the standard 11 layers")
+    add("--workload", type=names, metavar="NAME,...", help=", ".join(WORKLOADS))
+    add("--config", type=Path, metavar="PATH", help="a model's config.json, or its folder")
+    for flag in _SHAPE:
+        add(f"--{flag}", type=positive, metavar="N")
+    add(
+        "--activation-type",
+        "--activation",
+        dest="activation",
+        metavar="NAME",
+        help="such as Swiglu or Relu2",
+    )
+    add(
+        "--format",
+        type=names,
+        metavar="FORMAT,...",
+        help="of the weights; default: the workload's usual ones",
+    )
+    add("--act_format", metavar="FORMAT", help="of the activations; default: auto")
+    add("--group_size", type=positive, metavar="N", help="of int4 weights")
+    add("--tokens", "--num_tokens", type=_counts, metavar="N,...", help=f"default: {usual_tokens}")
+    add("--device", help="cpu, cuda or cuda:N; default: the best one here")
+    add("--backend", help="force one of those that `moefuse info` lists")
+
+    add = parser.add_argument_group("this rank's share").add_argument
+    for kind, divides in (("tp", "the intermediate size"), ("ep", "the experts")):
+        add(f"--{kind}_size", type=positive, default=1, metavar="N", help=f"divides {divides}")
+        add(f"--{kind}_rank", type=int, default=0, metavar="N")
+    add("--local_num_experts", type=positive, metavar="N")
+    add("--local_expert_offset", type=int, metavar="N")
+
+    add = parser.add_argument_group("routing and input").add_argument
+    add(
+        "--distribution",
+        choices=["uniform", "skewed"],
+        default="uniform",
+        help="skewed: a tenth of the experts take half the rows",
+    )
+    add("--from_logits", action="store_true", help="time the router too")
+    add(
+        "--routing_method",
+        metavar="METHOD",
+        help="replaces the workload's router, with the next four",
+    )
+    add("--n_group", type=int, metavar="N")
+    add("--topk_group", type=int, metavar="N")
+    add("--routed_scaling_factor", type=float, metavar="X")
+    add("--use_routing_bias", action="store_true")
+    add("--use_routing_scales_on_input", action="store_true")
+    add("--input_dtype", choices=_INPUT_DTYPES, default="bfloat16")
+    add("--quantized_input", action="store_true", help="hand x in already in the activation format")
+    add("--random_seed", type=int, default=42, metavar="N")
+
+    add = parser.add_argument_group("FlashInfer's routines, which stand for formats").add_argument
+    add(
+        "--routine",
+        "-R",
+        choices=flashinfer.ROUTINES,
+        metavar="NAME",
+        help=", ".join(flashinfer.ROUTINES),
+    )
+    add("--fp4_mode", choices=flashinfer.FP4_MODES)
+    add("--cutlass_variant", choices=flashinfer.CUTLASS_VARIANTS)
+
+
+def choose_device(name: str | None) -> str:
+    """A device that the library can use, with its index. By default the first GPU, else the CPU."""
+    known = [str(info.device) for info in mf.devices()]
+    if name is None:
+        return "cuda:0" if "cuda:0" in known and torch.cuda.is_available() else "cpu"
+    chosen = "cuda:0" if name == "cuda" else name
+    if chosen not in known:
+        raise ValueError(f"--device is {name}, but this build can use only {', '.join(known)} here")
+    return chosen
+
+
+def _sources(args: argparse.Namespace) -> list[tuple[Workload, list[tuple[str, int | None]]]]:
+    """Each workload, with the formats and group sizes to run it in."""
+    shape = [getattr(args, flag) for flag in _SHAPE]
+    if sum(map(bool, (args.suite, args.workload, args.config, any(shape)))) != 1:
+        raise ValueError(
+            "give one of --suite, --workload, --config, or a shape: --" + ", --".join(_SHAPE)
+        )
+    given = [(name, args.group_size) for name in args.format or []]
+    if args.config:
+        from moefuse.bench._model_config import ModelConfig
+
+        config = ModelConfig(args.config)
+        return [(config.workload(), given or [config.format()])]
+    if any(shape):
+        if missing := [f"--{flag}" for flag, size in zip(_SHAPE, shape, strict=True) if not size]:
+            raise ValueError(f"the shape lacks {', '.join(missing)}")
+        hidden, intermediate, experts, top_k = shape
+        name = f"H{hidden}-I{intermediate}-E{experts}-k{top_k}"
+        return [
+            (
+                Workload(name, hidden, intermediate, experts, top_k, experts),
+                given or [("bf16", None)],
+            )
+        ]
+    sources = []
+    for name in args.workload or SUITE_WORKLOADS:
+        if name not in WORKLOADS:
+            raise ValueError(f"unknown workload {name!r}; known: {', '.join(WORKLOADS)}")
+        usual: list[tuple[str, int | None]] = [(format, None) for format in USUAL_FORMATS[name]]
+        # The suite's formats are fixed, so there --format selects among them.
+        chosen = (
+            [pair for pair in usual if not given or pair in given] if args.suite else given or usual
+        )
+        sources.append((WORKLOADS[name], chosen))
+    if not any(chosen for _, chosen in sources):
+        raise ValueError(f"no layer of the suite has the format {', '.join(args.format)}")
+    return sources
+
+
+def _share(total: int, args: argparse.Namespace, kind: str, what: str) -> int:
+    size, rank = getattr(args, f"{kind}_size"), getattr(args, f"{kind}_rank")
+    if total % size:
+        raise ValueError(f"--{kind}_size is {size}, which does not divide the {what} ({total})")
+    if not 0 <= rank < size:
+        raise ValueError(f"--{kind}_rank is {rank}, but --{kind}_size is {size}")
+    return int(total // size)
+
+
+def _routing(workload: Workload, args: argparse.Namespace) -> Routing:
+    method = args.routing_method or ("deepseek_v3" if args.routine else None)
+    options = (args.n_group, args.topk_group, args.routed_scaling_factor, args.use_routing_bias)
+    if method is None:
+        if any(options):
+            raise ValueError("the router's groups, scale and bias need --routing_method")
+        return workload.routing
+    if not args.routine:
+        return Routing(method, *options)
+    # FlashInfer's command lines may carry these for any method; only this one reads them.
+    if method != "deepseek_v3":
+        return Routing(method)
+    scale = 2.5 if args.routed_scaling_factor is None else args.routed_scaling_factor
+    return Routing(
+        method, args.n_group or None, args.topk_group or None, scale, args.use_routing_bias
+    )
+
+
+def _adjust(workload: Workload, args: argparse.Namespace) -> Workload:
+    """The workload as the flags change it. Its name says how, so no recorded time is misapplied."""
+    local = _share(workload.local_experts, args, "ep", "number of experts")
+    offset = args.ep_rank * local if args.local_expert_offset is None else args.local_expert_offset
+    changed = replace(
+        workload,
+        intermediate=_share(workload.intermediate, args, "tp", "intermediate size"),
+        local_experts=args.local_num_experts or local,
+        expert_offset=offset,
+        weight_on_input=workload.weight_on_input or args.use_routing_scales_on_input,
+        routing=_routing(workload, args),
+    )
+    if (
+        args.activation
+        and (name := flashinfer.parse_activation(args.activation)) != workload.activation
+    ):
+        changed = replace(changed, activation=name, alpha=None, beta=None, limit=None)
+    marks: list[Any] = [
+        args.tp_size > 1 and f"tp{args.tp_size}",
+        changed.local_experts != workload.local_experts and f"local{changed.local_experts}",
+        changed.activation != workload.activation and changed.activation,
+    ]
+    return replace(changed, name="-".join(filter(None, [workload.name, *marks])))
+
+
+def _routine_formats(args: argparse.Namespace) -> tuple[str, str]:
+    if args.format or args.act_format:
+        raise ValueError("--routine decides the formats; drop it, or --format and --act_format")
+    formats = flashinfer.ROUTINES[args.routine].formats
+    if formats == "fp4_mode":
+        return flashinfer.FP4_MODES[args.fp4_mode or "nvfp4"]
+    if isinstance(formats, str):
+        return flashinfer.CUTLASS_VARIANTS[args.cutlass_variant or "base"]
+    return formats
+
+
+def cases(args: argparse.Namespace) -> list[Case]:
+    routine = flashinfer.ROUTINES.get(args.routine)
+    if routine is None and (args.fp4_mode or args.cutlass_variant):
+        raise ValueError(
+            "--fp4_mode and --cutlass_variant need --routine; or use --format and --act_format"
+        )
+    if args.group_size and "int4" not in (args.format or []):
+        raise ValueError("--group_size is for --format int4")
+    sources, act_format = _sources(args), args.act_format or "auto"
+    quantized_input = args.quantized_input or args.input_dtype == "fp8_e4m3"
+    if routine:
+        format, act_format = _routine_formats(args)
+        sources = [(workload, [(format, None)]) for workload in dict(sources)]
+        quantized_input = (quantized_input or routine.quantized_input) and act_format != "bf16"
+    return [
+        Case(
+            _adjust(workload, args),
+            format,
+            choose_device(args.device),
+            act_format,
+            group_size=group_size if format == "int4" else None,
+            backend=args.backend,
+            distribution=args.distribution,
+            from_logits=args.from_logits
+            or bool(routine.from_logits if routine else args.routing_method),
+            input_dtype="bfloat16" if args.input_dtype == "fp8_e4m3" else args.input_dtype,
+            quantized_input=quantized_input,
+            seed=args.random_seed,
+        )
+        for workload, formats in sources
+        for format, group_size in formats
+    ]

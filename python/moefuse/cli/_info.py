@@ -1,0 +1,44 @@
+"""`moefuse info`."""
+
+import argparse
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import moefuse as mf
+from moefuse._native import lib
+
+_ACT_FORMATS = ("bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4")
+# The row length at which a format's size is shown, where its scales make that matter.
+_COLUMNS = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _describe(info: mf.DeviceInfo) -> str:
+    if info.device.type == "cpu":
+        return f"{info.name}, {torch.get_num_threads()} threads"
+    memory = info.memory_bytes / 2**30
+    return (
+        f"{info.name}, sm_{info.compute_capability}, {info.multiprocessors} SMs, {memory:.0f} GiB"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    cuda = "with" if mf.built_with_cuda() else "without"
+    print(f"moefuse {mf.__version__}, built {cuda} CUDA; torch {torch.__version__}")
+    devices = Table("Device", "Name", "Back ends, the default first", box=box.SIMPLE_HEAD)
+    for info in mf.devices():
+        devices.add_row(str(info.device), _describe(info), ", ".join(mf.backends(info.device)))
+    formats = Table("Weight format", "Bits a weight", "Activation formats", box=box.SIMPLE_HEAD)
+    # The library's table also knows fp8_channel by the name of its activations.
+    for name in (str(name) for name in lib.format_bits() if name != "fp8_token"):
+        bits = 8 * mf.bytes_per_element(name, _COLUMNS)
+        paired = (act for act in _ACT_FORMATS if mf.is_supported(name, act))
+        formats.add_row(name, f"{bits:.4g}", ", ".join(paired))
+    Console(markup=False, highlight=False).print(devices, formats)
+    return 0
