@@ -12,6 +12,7 @@ from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import as_int, as_int_or_none, dense, require_type
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import allocate, from_device, lib
+from moefuse._ops import is_tracing, register_layer, traced_call
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor, to_native
 from moefuse._router import Router, Routes, router_to_native, routes_to_native
@@ -100,6 +101,7 @@ class MoE:
         self._handle = lib.layer_create(self._anchor, weights, options)
         self._info = dict(lib.layer_info(self._handle))
         self._device = device
+        self._op_id = register_layer(self)
         self._activation = activation
         self._router = router
         self._borrowed = convert.pin_storage(options["router"])
@@ -121,6 +123,11 @@ class MoE:
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def op_id(self) -> int:
+        """Names this layer to torch.ops.moefuse.moe, for as long as the layer lives."""
+        return self._op_id
 
     @property
     def act_format(self) -> str:
@@ -197,6 +204,9 @@ class MoE:
         Routes. The result has x's shape and dtype, which is BF16 for quantised x. With `out`,
         `workspace` and contiguous inputs, nothing is allocated.
         """
+        if is_tracing() and finalize and isinstance(x, torch.Tensor):
+            parts = routes_to_native(routing) if isinstance(routing, Routes) else (routing, None)
+            return traced_call(self._op_id, x, *parts, input_ids, out, workspace)
         # A decode step runs this once for each layer, so it is kept flat.
         native_x = to_native(x, "x")
         shape = x.shape

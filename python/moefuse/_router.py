@@ -9,6 +9,7 @@ import torch
 
 from moefuse._arguments import dense, dense_or_none, require_type
 from moefuse._native import lib
+from moefuse._ops import is_tracing, route
 
 
 class Routes:
@@ -101,6 +102,12 @@ class Router:
         """
         require_type("logits", logits, torch.Tensor)
         require_type("input_ids", input_ids, torch.Tensor, optional=True)
+        if is_tracing():
+            options = (self.bias, self.n_group, self.topk_group, self.scale, self.renormalize)
+            routes = Routes(
+                *route(logits, input_ids, self.method, self.top_k, *options, self.table)
+            )
+            return Routes.from_packed(routes.packed()) if packed else routes
         ids = torch.empty((*logits.shape[:-1], self.top_k), dtype=torch.int32, device=logits.device)
         weights = None if packed else torch.empty_like(ids, dtype=torch.float32)
         fields = router_to_native(self)
