@@ -7,11 +7,17 @@ from moefuse._native import lib as _lib
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor, bytes_per_element, quantize, quantize_activations
 from moefuse._router import Router, Routes
+from moefuse.checkpoints._block import Block, load_block
+from moefuse.integrations import _experts_hook
+from moefuse.integrations._pretrained import from_pretrained
+
+_experts_hook.install()
 
 __version__: str = _lib.library_version()
 
 __all__ = [
     "Activation",
+    "Block",
     "DeviceInfo",
     "ExpertOutputs",
     "MoE",
@@ -26,7 +32,9 @@ __all__ = [
     "built_with_cuda",
     "bytes_per_element",
     "devices",
+    "from_pretrained",
     "is_supported",
+    "load_block",
     "quantize",
     "quantize_activations",
 ]

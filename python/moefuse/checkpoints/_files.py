@@ -1,0 +1,170 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and maps its tensors on demand."""
+
+import bisect
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+Json = dict[str, Any]
+
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_GGUF = "GGUF is not supported; use the model's safetensors release"
+
+
+def _decode_float(value: Json) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+class Files:
+    """A shard is downloaded and opened only when one of its tensors is asked for."""
+
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.source = os.fspath(source)
+        self._folder = Path(source).expanduser()
+        self._revision = revision
+        self._on_hub = self._locate()
+        self._open: dict[str, Any] = {}
+        self._stamps: dict[str, tuple[int, int]] = {}
+        config = self.json(_CONFIG)
+        if config is None:
+            raise self._missing(_CONFIG)
+        self.config: Json = config
+        self._shards = self._read_index()
+        self._names = sorted(self._shards)
+
+    def _locate(self) -> bool:
+        """Whether the source is on the hub; if so, settles on one commit of it."""
+        if self._folder.is_dir():
+            if self._revision is not None:
+                raise ValueError(f"revision is for hub names, but {self.source} is a folder")
+            return False
+        if self.source.lower().endswith((".gguf", "-gguf")):
+            raise NotImplementedError(f"{self.source}: {_GGUF}")
+        if self._folder.exists():
+            raise NotADirectoryError(f"{self.source} is a file; give the folder with {_CONFIG}")
+        if not _HUB_NAME.fullmatch(self.source):
+            raise FileNotFoundError(f"{self.source!r} is neither a folder nor a hub name")
+        from huggingface_hub import hf_hub_download
+
+        try:
+            config = hf_hub_download(self.source, _CONFIG, revision=self._revision)
+        except Exception as error:  # The hub's client raises several unrelated types.
+            raise OSError(
+                f"{self.source} is not a folder, and the hub gave no {_CONFIG} for it: {error}"
+            ) from error
+        self._folder = Path(config).parent
+        self._revision = self._folder.name
+        return True
+
+    def _find(self, name: str) -> Path | None:
+        path = self._folder / name
+        if self._on_hub and not path.is_file():
+            from huggingface_hub import errors, hf_hub_download
+
+            try:
+                hf_hub_download(self.source, name, revision=self._revision)
+            except errors.EntryNotFoundError:
+                return None
+        return path if path.is_file() else None
+
+    def _missing(self, name: str) -> Exception:
+        if any(self._folder.glob("*.gguf")):
+            return NotImplementedError(f"{self.source}: {_GGUF}")
+        if name != _CONFIG and any(self._folder.glob("pytorch_model*.bin")):
+            return NotImplementedError(
+                f"{self.source} holds pickled weights, which are never read; save them as "
+                "safetensors"
+            )
+        return FileNotFoundError(f"{self.path(name)} is missing")
+
+    def path(self, name: str = _CONFIG) -> Path:
+        return self._folder / name
+
+    def json(self, name: str) -> Json | None:
+        """The object in a JSON file, or None if there is no such file."""
+        path = self._find(name)
+        if path is None:
+            return None
+        try:
+            value = json.loads(path.read_bytes(), object_hook=_decode_float)
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(value, dict):
+            raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
+        return value
+
+    def _read_index(self) -> dict[str, str]:
+        # transformers also prefers the single file: an index beside it is left from an older save.
+        if self._find(_SINGLE_FILE):
+            return dict.fromkeys(self._shard(_SINGLE_FILE, "the weights").keys(), _SINGLE_FILE)
+        index = self.json(_INDEX)
+        if index is None:
+            raise self._missing(f"{_SINGLE_FILE} (or {_INDEX})")
+        shards = index.get("weight_map")
+        if not isinstance(shards, dict):
+            raise ValueError(f"{self.path(_INDEX)} has no weight_map")
+        for name, shard in shards.items():
+            path = PurePosixPath(str(shard))
+            if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+                raise ValueError(
+                    f"{self.path(_INDEX)} puts {name} in {shard!r}, which is not a safetensors "
+                    "file inside the folder"
+                )
+        return shards
+
+    def _shard(self, shard: str, wanted: str) -> Any:
+        if shard not in self._open:
+            path = self._find(shard)
+            if path is None:
+                raise FileNotFoundError(f"{self.path(shard)} is missing; it holds {wanted}")
+            status = path.stat()
+            stamp = (status.st_size, status.st_mtime_ns)
+            if self._stamps.setdefault(shard, stamp) != stamp:
+                raise OSError(f"{path} has changed since it was first read; load the model again")
+            try:
+                self._open[shard] = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise ValueError(
+                    f"{path}, which holds {wanted}, is cut off or is not a safetensors file "
+                    f"({error}); download it again"
+                ) from error
+        return self._open[shard]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def names(self, prefix: str = "") -> list[str]:
+        """The names of the tensors that start with `prefix`."""
+        first = bisect.bisect_left(self._names, prefix)
+        return self._names[first : bisect.bisect_left(self._names, prefix + "\U0010ffff")]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A view of the mapped file: only the parts that are used get read."""
+        if name not in self._shards:
+            raise self.error(name, "is missing")
+        shard = self._shard(self._shards[name], name)
+        try:
+            return shard.get_tensor(name)
+        except SafetensorError as error:
+            raise self.error(name, f"cannot be read ({error})") from error
+
+    def where(self, name: str) -> str:
+        """The file and the tensor, for the start of a message."""
+        listing = _SINGLE_FILE if _SINGLE_FILE in self._stamps else _INDEX
+        return f"{self.path(self._shards.get(name, listing))}: {name}"
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"{self.where(name)} {problem}")
+
+    def close(self) -> None:
+        """Unmaps the shards once their tensors are dropped. They are opened again if needed."""
+        self._open.clear()

@@ -1,0 +1,1 @@
+"""Runs other libraries' models through moefuse. Importing this imports none of those libraries."""

@@ -1,0 +1,191 @@
+"""Builds a transformers model around moefuse's blocks.
+
+transformers supplies the model's code but reads no tensor: its loader expands quantised experts and
+misreads some dialects, and it only warns about tensors that are missing or left over.
+"""
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from moefuse.checkpoints._block import Block, Options, usable_device
+from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._matrix import FLOATS, Stored
+from moefuse.checkpoints._parallel import Parallel
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+    from transformers import PreTrainedModel
+
+# Among these, the implementations may name code on the hub.
+_DROPPED_SETTINGS = re.compile(r"_.*|.*_implementation|auto_map|model_type|quantization_config")
+# Recomputed, or only for a quantised key-value cache.
+_UNUSED_TENSORS = re.compile(r".*\.(rotary_emb\.inv_freq|(q|k|v|kv|prob)_(scale|zero_point))")
+
+
+class _PairBlock(Block):
+    """For the decoder layers that also expect router scores, and discard them."""
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return super().forward(x), None
+
+
+def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
+    """The model on the meta device."""
+    try:
+        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+    except ImportError as error:
+        raise ImportError("from_pretrained needs `pip install 'transformers>=5.17'`") from error
+
+    settings = {
+        key: value
+        for key, value in checkpoint.text_config.items()
+        if not _DROPPED_SETTINGS.fullmatch(key)
+    }
+    settings["output_router_logits"] = False  # They feed a training loss.
+    config = AutoConfig.for_model(checkpoint.family.model_type or checkpoint.model_type, **settings)
+    config.name_or_path = checkpoint.files.source
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    if generation := checkpoint.files.json("generation_config.json"):
+        model.generation_config = GenerationConfig.from_dict(generation)
+    return model
+
+
+def _compute_buffers(model: Any, device: torch.device) -> None:
+    """Fills the buffers that no checkpoint holds, such as the rotary frequencies."""
+    names = [name.rpartition(".") for name, _ in model.named_non_persistent_buffers()]
+    for path, _, name in names:
+        module = model.get_submodule(path)
+        setattr(module, name, torch.empty_like(getattr(module, name), device=device))
+    model.initialize_weights()  # Costs nothing for the tensors that are still on the meta device.
+
+
+class _Loader:
+    """Fills a skeleton with everything but the MoE blocks."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, device: torch.device) -> None:
+        self._checkpoint = checkpoint
+        self._files = checkpoint.files
+        self._model = model
+        self._device = device
+        self.unread = set(self._files.names(checkpoint.root))
+        self._fp32_names = list(model._get_dtype_plan(model.dtype))
+
+    def _stored_name(self, path: str) -> str:
+        """From the path of a module."""
+        root = self._checkpoint.root
+        if not path.startswith("model."):  # The head is beside the decoder.
+            return ("language_model." if root.startswith("language_model.") else "") + path
+        return root + path.removeprefix("model.")
+
+    def _assign(self, module: torch.nn.Module, path: str, role: str, value: torch.Tensor) -> None:
+        old = getattr(module, role)
+        wide = any(name in f"{path}.{role}" for name in self._fp32_names)
+        dtype = torch.float32 if wide else old.dtype
+        # A view of the mapped file would be unaligned, and would change if the file did.
+        value = value.to(
+            self._device, dtype, copy=not isinstance(module, torch.nn.Linear) or role != "weight"
+        )
+        if isinstance(old, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, requires_grad=False)
+        setattr(module, role, value)
+
+    def _load_linear(self, module: torch.nn.Linear, path: str) -> None:
+        prefix = self._stored_name(path)
+        matrix = self._checkpoint.matrix(prefix, module.out_features, module.in_features)
+        if (matrix.bias is None) != (module.bias is None):
+            problem = (
+                "is missing" if matrix.bias is None else "is left over: the config has no bias"
+            )
+            raise self._files.error(f"{prefix}.bias", problem)
+        self._assign(module, path, "weight", matrix.dequantize(module.weight.dtype, self._device))
+        if matrix.bias is not None:
+            self._assign(module, path, "bias", matrix.bias)
+        self.unread.difference_update(self._files.names(prefix + "."))
+
+    def load(self, root: torch.nn.Module, root_path: str) -> None:
+        """Loads whatever under `root` is still on the meta device."""
+        for path, module in root.named_modules(prefix=root_path):
+            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            empty = {role: tensor for role, tensor in own if tensor.is_meta}
+            if not empty:
+                continue
+            prefix = self._stored_name(path)
+            if f"{path}.weight" in self._model.all_tied_weights_keys and not self._files.names(
+                prefix + "."
+            ):
+                continue
+            if isinstance(module, torch.nn.Linear):
+                self._load_linear(module, path)
+                continue
+            stored = Stored(self._files, prefix, (0, 0))
+            for role, tensor in empty.items():
+                self._assign(module, path, role, stored.take(role, FLOATS, *tensor.shape))
+                self.unread.discard(stored.name(role))
+        self._files.close()
+
+    def finish(self) -> None:
+        for target, source in self._model.all_tied_weights_keys.items():
+            if self._model.get_parameter(target).is_meta:
+                path, _, role = target.rpartition(".")
+                setattr(self._model.get_submodule(path), role, self._model.get_parameter(source))
+        for name in sorted(self.unread):
+            layer = re.match(r"layers\.(\d+)\.", name.removeprefix(self._checkpoint.root))
+            is_draft_head = layer and int(layer[1]) >= self._checkpoint.num_layers
+            if not (is_draft_head or ".mtp." in name or _UNUSED_TENSORS.fullmatch(name)):
+                raise self._files.error(name, "is left over: the model has no such tensor")
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    act_format: str = "auto",
+    parallel: str | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    progress: bool = True,
+) -> "PreTrainedModel":
+    """Loads a transformers causal language model whose MoE blocks run through moefuse.
+
+    The experts stay packed. Everything else is held in `dtype`, by default the checkpoint's. The
+    other arguments are those of `load_block`.
+    """
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype!r}, but must be torch.bfloat16, float16 or float32")
+    options = Options(quantize, group_size, act_format, Parallel.join(parallel, group))
+    device = usable_device(device)
+    checkpoint = Checkpoint(path, revision)
+    family = checkpoint.family
+    model = _build_skeleton(checkpoint, dtype or checkpoint.dtype, attn_implementation)
+    _compute_buffers(model, device)
+    loader = _Loader(checkpoint, model, device)
+
+    layers = track(
+        list(enumerate(model.model.layers)),
+        description=f"Loading {checkpoint.files.source}",
+        console=Console(stderr=True),
+        disable=not progress or options.parallel.rank.index > 0,
+    )
+    attribute = family.module or family.block
+    for index, layer in layers:
+        if hasattr(getattr(layer, attribute, None), "experts"):
+            if index not in checkpoint.moe_layers:
+                name = f"{checkpoint.prefix(index)}{family.router}.weight"
+                raise checkpoint.files.error(name, "is missing")
+            kind = _PairBlock if family.returns_pair else Block
+            setattr(layer, attribute, kind(StoredBlock(checkpoint, index), options, device))
+            loader.unread.difference_update(checkpoint.files.names(checkpoint.prefix(index)))
+        loader.load(layer, f"model.layers.{index}")
+    loader.load(model, "")
+    loader.finish()
+    return model.eval()

@@ -1,0 +1,212 @@
+"""A checkpoint that cannot be read correctly is refused, with the file and the cause named."""
+
+import json
+
+import pytest
+import torch
+
+import moefuse as mf
+from checkpoint_tools import Draft
+
+EXPERT = "model.layers.0.mlp.experts.1.up_proj"
+WEIGHTS = "config_groups.group_0.weights"
+
+
+@pytest.fixture
+def draft(vectors):
+    return lambda folder="qwen3moe-ct-nvfp4": Draft.read(vectors / "checkpoints" / folder)
+
+
+def refused(kind, path, *words, **options):
+    with pytest.raises(kind) as caught:
+        mf.load_block(path, **options)
+    for word in words:
+        assert word in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("folder", "key", "value", "cause"),
+    [
+        ("qwen3moe-awq", "quant_method", "bitsandbytes", "'bitsandbytes'"),
+        ("qwen3moe-awq", "version", "gemv", "'gemv'"),
+        ("mixtral-gptq", "bits", 8, "bits is 8"),
+        ("mixtral-gptq", "desc_act", True, "act-order"),
+        ("mixtral-gptq", "rotation", "hadamard", "rotated"),
+        ("mixtral-gptq", "checkpoint_format", "marlin", "'marlin'"),
+        ("mixtral-gptq", "dynamic", {"+:.*w2": {"bits": 8}}, "bits of +:.*w2 is 8"),
+        ("kimik2-ct-int4-g32", f"{WEIGHTS}.actorder", "group", "act-order"),
+        ("kimik2-ct-int4-g32", f"{WEIGHTS}.num_bits", 8, "'int8'"),
+        ("kimik2-ct-int4-g32", "transform_config", {"config_groups": {"R1": {}}}, "rotated"),
+        ("kimik2-ct-int4-g32", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24"),
+        ("qwen3moe-ct-fp8-block", f"{WEIGHTS}.block_structure", [64, 64], "[64, 64]"),
+        ("deepseekv3-fp8-block", "weight_block_size", [1, 32], "[1, 32]"),
+        ("mixtral-modelopt-fp8", "quant_algo", "FP8_PB_WO", "FP8_PB_WO"),
+        ("deepseekv3-quark-mxfp4", "global_quant_config.weight.dtype", "mx", "'mx'"),
+        ("deepseekv3-quark-mxfp4", "algo_config", [{"name": "rotation"}], "rotated"),
+    ],
+)
+def test_unsupported_settings(draft, tmp_path, folder, key, value, cause):
+    source = draft(folder)
+    settings = source.config["quantization_config"]
+    *parents, last = key.split(".")
+    for parent in parents:
+        settings = settings[parent]
+    settings[last] = value
+    refused(NotImplementedError, source.save(tmp_path), "config.json", cause)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"model_type": "llama"}, NotImplementedError, ["config.json", "'llama'", "mixtral"]),
+        ({"hidden_act": "mish"}, NotImplementedError, ["config.json", "'mish'"]),
+        ({"quantization_config": None}, ValueError, ["model.safetensors", "weight is missing"]),
+        ({"quantization_config": "fp4"}, ValueError, ["config.json", "quantization_config"]),
+        ({"hidden_size": "128"}, ValueError, ["config.json", "hidden_size is '128'"]),
+        ({"num_experts": None}, ValueError, ["config.json", "num_experts"]),
+        ({"num_experts": 3}, ValueError, ["model.safetensors", "experts.3.", "3 experts"]),
+        ({"num_experts": 5}, ValueError, ["model.safetensors", "gate.weight", "[5, 128]"]),
+        (
+            {"moe_intermediate_size": 320},
+            ValueError,
+            ["model.safetensors", "experts.0.gate_proj.weight_packed", "[160, 64]", "[320, 64]"],
+        ),
+    ],
+)
+def test_config_at_odds_with_the_tensors(draft, tmp_path, change, kind, words):
+    source = draft()
+    source.config |= change
+    refused(kind, source.save(tmp_path), *words)
+
+
+def test_quantised_weights_without_settings(draft, tmp_path):
+    source = draft("deepseekv3-fp8-block")
+    del source.config["quantization_config"]
+    refused(NotImplementedError, source.save(tmp_path), "float8_e4m3fn", "no quantisation")
+
+
+def test_stack_of_too_many_experts(draft, tmp_path):
+    source = draft("gptoss-mxfp4")
+    name = "model.layers.0.mlp.experts.down_proj_bias"
+    source.tensors[name] = source.tensors[name].repeat(2, 1)
+    refused(ValueError, source.save(tmp_path), name, "16 experts")
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("qwen3moe-ct-nvfp4", f"{EXPERT}.pre_quant_scale"),
+        ("qwen3moe-ct-nvfp4", f"{EXPERT}.lora_A.weight"),
+        ("qwen3moe-ct-nvfp4", "model.layers.0.mlp.shared_expert.up_proj.weight"),
+        ("qwen3moe-ct-nvfp4", "model.layers.0.mlp.gate.e_score_correction_bias"),
+        ("mixtral-bf16", "model.layers.0.block_sparse_moe.experts.3.w2.weight_scale"),
+        ("gptoss-mxfp4", "model.layers.0.mlp.experts.down_proj_zeros"),
+    ],
+)
+def test_leftover_tensor(draft, tmp_path, folder, name):
+    source = draft(folder)
+    source.tensors[name] = torch.ones(4)
+    refused(ValueError, source.save(tmp_path), "model.safetensors", name, "left over")
+
+
+@pytest.mark.parametrize("role", ["weight_packed", "weight_scale", "weight_global_scale"])
+def test_missing_tensor(draft, tmp_path, role):
+    source = draft()
+    del source.tensors[f"{EXPERT}.{role}"]
+    refused(ValueError, source.save(tmp_path), "model.safetensors", f"{EXPERT}.{role} is missing")
+
+
+@pytest.mark.parametrize("value", [0.0, float("inf"), float("nan")])
+def test_unusable_global_scale(draft, tmp_path, value):
+    source = draft()
+    source.tensors[f"{EXPERT}.weight_global_scale"].fill_(value)
+    refused(ValueError, source.save(tmp_path), f"{EXPERT}.weight_global_scale is {value}")
+
+
+def test_shuffled_groups_that_the_config_does_not_mention(draft, tmp_path):
+    source = draft("mixtral-gptq")
+    name = "model.layers.0.block_sparse_moe.experts.2.w2.g_idx"
+    source.tensors[name] = source.tensors[name].flip(0)
+    refused(NotImplementedError, source.save(tmp_path), name, "act-order")
+
+
+@pytest.mark.parametrize(("expert", "cause"), [(0, "the same format"), (1, "one format")])
+def test_formats_that_cannot_share_a_layer(draft, tmp_path, expert, cause):
+    source = draft()
+    prefix = f"model.layers.0.mlp.experts.{expert}."
+    source.tensors = {k: v for k, v in source.tensors.items() if f"{prefix}up_proj" not in k}
+    source.tensors[f"{prefix}up_proj.weight"] = torch.ones(160, 128)
+    refused(NotImplementedError, source.save(tmp_path), prefix, "bf16", "nvfp4", cause)
+
+
+def test_missing_and_cut_off_shards(draft, tmp_path):
+    draft().save(tmp_path, lambda name: int(EXPERT in name))
+    shard = tmp_path / "model-1.safetensors"
+    whole = shard.read_bytes()
+    for size in (0, 20, len(whole) - 1):
+        shard.write_bytes(whole[:size])
+        refused(ValueError, tmp_path, shard.name, EXPERT, "cut off")
+    shard.unlink()
+    refused(FileNotFoundError, tmp_path, shard.name, EXPERT)
+    shard.write_bytes(whole)
+    assert mf.load_block(tmp_path).formats == ("nvfp4", "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("shard", "cause"),
+    [
+        ("../outside.safetensors", "inside the folder"),
+        ("{}/outside.safetensors", "inside the folder"),
+        ("pytorch_model.bin", "inside the folder"),
+        ("model-0.safetensors", "cannot be read"),
+    ],
+)
+def test_bad_index_entry(draft, tmp_path, shard, cause):
+    folder = draft().save(tmp_path / "model", lambda name: int(EXPERT in name))
+    (tmp_path / "outside.safetensors").write_bytes((folder / "model-1.safetensors").read_bytes())
+    path = folder / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    index["weight_map"][f"{EXPERT}.weight_scale"] = shard.format(tmp_path)
+    path.write_text(json.dumps(index))
+    refused(ValueError, folder, f"{EXPERT}.weight_scale", cause)
+
+
+def test_things_that_are_not_checkpoints(vectors, draft, tmp_path):
+    refused(FileNotFoundError, tmp_path / "absent", "absent", "neither a folder")
+    refused(FileNotFoundError, tmp_path, "config.json")
+    refused(NotImplementedError, vectors / "checkpoints/gptoss-mxfp4/experts.gguf", "GGUF")
+    draft().save(tmp_path)
+    refused(OSError, tmp_path / "model.safetensors", "give the folder")
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    refused(NotImplementedError, tmp_path, "pickled")
+    (tmp_path / "pytorch_model.bin").rename(tmp_path / "model.gguf")
+    refused(NotImplementedError, tmp_path, "GGUF")
+    (tmp_path / "config.json").write_text('{"model_type": ')
+    refused(ValueError, tmp_path, "config.json", "not valid JSON")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "cause"),
+    [
+        ({"layer": 0}, ValueError, "MoE layers"),
+        ({"layer": "1"}, TypeError, "layer is '1'"),
+        ({"quantize": "mxint4"}, ValueError, "already nvfp4"),
+        ({"group_size": 32}, ValueError, "group_size"),
+        ({"act_format": "fp3"}, ValueError, "fp3"),
+        ({"device": "gpu"}, ValueError, "'gpu'"),
+        ({"device": "cuda:99"}, ValueError, "cuda:99"),
+        ({"parallel": "pipeline"}, ValueError, "'pipeline'"),
+        ({"parallel": "expert"}, ValueError, "init_process_group"),
+    ],
+)
+def test_bad_arguments(vectors, options, kind, cause):
+    refused(kind, vectors / "checkpoints" / "nemotronh-modelopt-nvfp4", cause, **options)
+
+
+def test_bad_input_to_a_block(vectors):
+    block = mf.load_block(vectors / "checkpoints" / "mixtral-bf16")
+    with pytest.raises(ValueError, match=r"\[2, 64\].*128"):
+        block(torch.zeros(2, 64))
+    with pytest.raises(TypeError, match="int64"):
+        block(torch.zeros(2, 128, dtype=torch.int64))
+    assert not block(torch.zeros(2, 128)).any()

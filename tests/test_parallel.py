@@ -1,0 +1,129 @@
+"""Several ranks, over gloo on the loopback interface, equal one rank."""
+
+import os
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moefuse as mf
+from checkpoint_tools import (
+    FOLDERS,
+    Draft,
+    expected_values,
+    random_fp8_draft,
+    random_model,
+    relative_error,
+)
+from moefuse.checkpoints._block import Block, Options
+from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._experts import Share
+from moefuse.checkpoints._parallel import Parallel
+
+SCHEMES = ["expert", "expert_all_to_all", "tensor"]
+# With FP32 inputs and outputs only the order of sums differs, and a rare rounding of h with it.
+LIMIT = 2e-3
+
+
+def compare_block(path, group, **options):
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    whole = mf.load_block(path, **options)
+    x = torch.randn(11, whole.hidden_size, generator=torch.Generator().manual_seed(0))
+    expected = whole(x)
+    for scheme in SCHEMES:
+        block = mf.load_block(path, parallel=scheme, group=group, **options)
+        assert block.nbytes < whole.nbytes or scheme == "tensor", (path, scheme)
+        # Sharded tokens: unevenly, then all on the last rank, so that the others have none.
+        parts = [slice(None)]
+        if scheme == "expert_all_to_all":
+            parts = [slice(rank, None, ranks), slice(11 if rank == ranks - 1 else 0)]
+        for part in parts:
+            y = block(x[part])
+            assert y.shape == x[part].shape
+            assert not len(y) or relative_error(y, expected[part]) < LIMIT, (path, scheme)
+        assert block(x[:0]).shape == x[:0].shape
+
+
+def compare_model(path, group):
+    ids = expected_values(path.parents[1], path.name)["input_ids"]
+    options = {"dtype": torch.float32, "progress": False}
+    whole = mf.from_pretrained(path, **options)
+    for scheme in SCHEMES:
+        model = mf.from_pretrained(path, parallel=scheme, group=group, **options)
+        mine = ids[dist.get_rank(group) :] if scheme == "expert_all_to_all" else ids
+        assert relative_error(model(mine).logits, whole(mine).logits) < LIMIT
+        steps = {"max_new_tokens": 2, "min_new_tokens": 2}
+        assert torch.equal(model.generate(mine, **steps), whole.generate(mine, **steps))
+
+
+def run_rank(rank, checkpoints, scratch):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{scratch}/store", timedelta(minutes=5), world_size=3, rank=rank
+    )
+    pair = dist.new_group([1, 2])  # Its ranks are not the global ones.
+    for group in [None, pair] if rank else [None]:
+        for path in [
+            *(checkpoints / name for name in FOLDERS),
+            scratch / "latent",
+            scratch / "two",
+        ]:
+            compare_block(path, group)
+        compare_block(checkpoints / "granitemoe-bf16", group, quantize="nvfp4")
+        compare_block(checkpoints / "mixtral-modelopt-fp8", group, act_format="fp8_tensor")
+        compare_model(checkpoints / "gptoss-mxfp4", group)
+
+    # Of four experts, the ranks hold 0 and 1, 2, and 3. Each has only those experts' files.
+    x = expected_values(checkpoints.parent, "qwen3moe-awq")["moe_input"].float()
+    y = mf.load_block(scratch / f"rank{rank}", parallel="expert")(x)
+    assert relative_error(y, mf.load_block(checkpoints / "qwen3moe-awq")(x)) < LIMIT
+    dist.destroy_process_group()
+
+
+def test_two_and_three_ranks_equal_one(vectors, tmp_path):
+    pytest.importorskip("transformers")
+    random_fp8_draft(128, 192, experts=2).save(tmp_path / "two")  # The third rank has no expert.
+    random_model(
+        "nemotron_h",
+        layers_block_type=["attention", "moe"],
+        n_routed_experts=5,
+        moe_intermediate_size=48,
+        moe_latent_size=32,
+        moe_shared_expert_intermediate_size=32,
+        mlp_bias=True,
+    ).save_pretrained(tmp_path / "latent")
+    for rank, held in enumerate(["01", "2", "3"]):
+        Draft.read(vectors / "checkpoints" / "qwen3moe-awq").save(
+            tmp_path / f"rank{rank}",
+            lambda name, held=held: int(bool(re.search(rf"experts\.[^{held}]", name))),
+        )
+        (tmp_path / f"rank{rank}" / "model-1.safetensors").unlink()
+    torch.multiprocessing.spawn(run_rank, (vectors / "checkpoints", tmp_path), nprocs=3)
+
+
+def tensor_shards(path, ranks, device, act_format):
+    stored = StoredBlock(Checkpoint(path), 0)
+    schemes = (Parallel("tensor", rank=Share(rank, ranks)) for rank in range(ranks))
+    return [Block(stored, Options(act_format=act_format, parallel=p), device) for p in schemes]
+
+
+@pytest.mark.parametrize("act_format", ["bf16", "auto"])
+@pytest.mark.parametrize("intermediate", [1536, 512])
+def test_eight_way_split_inside_fp8_blocks(tmp_path, device, intermediate, act_format):
+    path = random_fp8_draft(128, intermediate, experts=2).save(tmp_path)
+    whole = mf.load_block(path, device=device, act_format="bf16")
+    shards = tensor_shards(path, 8, device, act_format)
+    assert max(shard.nbytes for shard in shards) < 1.01 * whole.nbytes / 8
+    x = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).to(device)
+    total = sum(shard.experts(x, whole.router_logits(x)) for shard in shards)
+    quantised = act_format == "auto" and device.type == "cuda"
+    assert relative_error(total, whole(x)) < (0.07 if quantised else 5e-3)
+
+
+def test_splits_fall_between_scale_groups():
+    assert [Share(rank, 2).of(640, 128) for rank in range(2)] == [range(384), range(384, 640)]
+    assert [len(Share(rank, 8).of(2880, 32)) for rank in range(8)] == [384] * 2 + [352] * 6
+    assert [len(Share(rank, 3).of(128, 128)) for rank in range(3)] == [128, 0, 0]
