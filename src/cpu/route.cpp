@@ -29,7 +29,7 @@ SoftmaxTerms softmax_terms(Score score, std::span<const float> logits) {
   if (score == Score::kSoftmaxSelected) return {largest, 1.0F};
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - largest);
-  return {largest, static_cast<float>(sum)};
+  return {largest, static_cast<float>(1 / sum)};
 }
 
 void discard_groups(const RoutingRule& rule, std::span<const float> keys,

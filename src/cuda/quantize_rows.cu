@@ -46,14 +46,14 @@ __device__ __forceinline__ std::uint64_t encode_chunk(const Chunk& scaled) {
   return codes;
 }
 
-// kBf16Values: every value is a BF16, for which divide_by_reciprocal() is exact.
-template <Format kFormat, bool kBf16Values>
+// Activations are BF16 values, for which divide_by_reciprocal() is exact.
+template <Format kFormat, bool kActivations>
 __device__ __forceinline__ void write_chunk(const RowJob& job, std::int64_t index, Chunk chunk,
                                             const BlockScale& scale) {
   using Rule = Quantizer<kFormat>;
 #pragma unroll
   for (float& value : chunk.values) {
-    value = Rule::kDivides && kBf16Values
+    value = Rule::kDivides && kActivations
                 ? divide_by_reciprocal(value, scale.value, scale.multiplier)
                 : Rule::scaled(value, scale);
   }
@@ -83,7 +83,7 @@ __device__ __forceinline__ std::uint32_t row_peak(std::uint32_t peak, int row_th
   return __reduce_max_sync(~0U, lane < row_warps ? warp_peaks[first_warp + lane] : 0U);
 }
 
-template <Format kFormat, bool kBf16Values>
+template <Format kFormat, bool kActivations>
 __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob job) {
   using Rule = Quantizer<kFormat>;
   constexpr bool kWholeRow = kFormat == Format::kFp8Channel;
@@ -149,31 +149,32 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
     for (int i = 0; i < kHeldChunks; ++i) {
       const int chunk = first + i * step;
       if (holds(i, chunk))
-        write_chunk<kFormat, kBf16Values>(job, row_start + chunk, held[i], scale);
+        write_chunk<kFormat, kActivations>(job, row_start + chunk, held[i], scale);
     }
 #pragma unroll 1
     for (int chunk = tail; chunk < end; chunk += step) {
       const std::int64_t index = row_start + chunk;
-      write_chunk<kFormat, kBf16Values>(job, index, load_chunk(job, index), scale);
+      write_chunk<kFormat, kActivations>(job, index, load_chunk(job, index), scale);
     }
   } else {
     constexpr int kOwnLanes = kFormat == Format::kFp8Block ? 16 : kFormat == Format::kNvfp4 ? 2 : 4;
     const int lanes =
         Rule::kElement == Element::kInt4 ? job.block_columns / kChunkColumns : kOwnLanes;
     const std::int64_t first_scale = std::int64_t{row} * ceil_div(layout.chunks, lanes);
-    const bool tiled = kFormat == Format::kFp8Block && job.block_rows > 1;
+    constexpr bool kTiled = kFormat == Format::kFp8Block && !kActivations;
 #pragma unroll
     for (int i = 0; i < kHeldChunks; ++i) {
       const int chunk = first + i * step;
       if (!holds(i, chunk & -kChunkWarp)) break;  // For the whole warp.
       std::uint32_t peak = shared_peak(chunk_peak<kFormat>(held[i]), lanes);
       if (chunk < end) {
-        if (tiled) peak = static_cast<const std::uint32_t*>(job.scale)[tile_index(job, row, chunk)];
+        if (kTiled)
+          peak = static_cast<const std::uint32_t*>(job.scale)[tile_index(job, row, chunk)];
         const BlockScale scale = Rule::scale(peak, global);
-        if (!tiled && job.scale != nullptr && chunk % lanes == 0) {
+        if (!kTiled && job.scale != nullptr && chunk % lanes == 0) {
           store_scale<kFormat>(job.scale, first_scale + chunk / lanes, scale);
         }
-        write_chunk<kFormat, kBf16Values>(job, row_start + chunk, held[i], scale);
+        write_chunk<kFormat, kActivations>(job, row_start + chunk, held[i], scale);
       }
     }
   }
@@ -195,12 +196,11 @@ RowLayout layout_for(const QuantizeJob& job) {
 void quantize_rows(const QuantizeJob& job, void* products, const RowFilter& filter,
                    const Queue& queue) {
   const RowJob row_job{job, static_cast<uint4*>(products), filter, layout_for(job)};
-  const bool bf16_values = job.round_source || job.source.element == Element::kBf16;
   with_quantized_format(job.format, [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     auto* kernel = quantize_kernel<kFormat, true>;
-    if constexpr (Quantizer<kFormat>::kDivides) {
-      if (!bf16_values) kernel = quantize_kernel<kFormat, false>;
+    if constexpr (Quantizer<kFormat>::kDivides) {  // The other formats treat weights alike.
+      if (!job.round_source) kernel = quantize_kernel<kFormat, false>;
     }
     launch("quantising", kernel, row_job.layout.grid(), queue, row_job);
   });

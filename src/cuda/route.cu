@@ -34,11 +34,10 @@ struct RawRow {
   }
 
   __device__ __forceinline__ float decode(DType dtype, int i) const {
-    float value = float_from_bits(bits[i] << (dtype == DType::kBFloat16 ? 16 : 0));
-    if (dtype == DType::kFloat16) {
-      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<std::uint16_t>(bits[i])));
-    }
-    return value;
+    float half = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(static_cast<std::uint16_t>(bits[i])));
+    const float wide = float_from_bits(bits[i] << (dtype == DType::kBFloat16 ? 16 : 0));
+    return dtype == DType::kFloat16 ? half : wide;
   }
 };
 
@@ -65,7 +64,7 @@ __device__ __forceinline__ SoftmaxTerms softmax_terms(Score score, const float (
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) sum += expf(logits[i] - largest);
-  return {largest, warp_sum(sum)};
+  return {largest, 1.0F / warp_sum(sum)};
 }
 
 // A team of adjacent lanes scores each group, from a copy of the keys in shared memory.

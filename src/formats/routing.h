@@ -48,23 +48,43 @@ struct RoutingJob {
   float* weights = nullptr;     // [tokens, top_k]. Null: `ids` takes the packed form.
 };
 
-// What softmax needs from the whole row: its largest logit, and the sum of exp(logit - largest).
-// Over the selected experts the sum stays 1, and renormalising does the rest.
+// What softmax needs from the whole row: its largest logit, and 1 / sum of exp(logit - largest).
+// Over the selected experts that stays 1, and renormalising does the rest.
 struct SoftmaxTerms {
   float largest = 0.0F;
-  float sum = 1.0F;
+  float inverse_sum = 1.0F;
 };
 
 MOEFUSE_HD constexpr bool is_softmax(Score score) {
   return score == Score::kSoftmax || score == Score::kSoftmaxSelected;
 }
 
+// softplus(v) = max(v, 0) + log(1 + e), with e = exp(-|v|). The logarithm is 2 atanh(z) with
+// z = e / (2 + e) <= 1/3, whose series has no branch, so a GPU lane's experts overlap.
+MOEFUSE_HD float sqrt_softplus(float logit) {
+  const float small = std::exp(-std::fabs(logit));
+#ifdef __CUDA_ARCH__
+  const float z = __fdividef(small, 2.0F + small);
+#else
+  const float z = small / (2.0F + small);
+#endif
+  float series = 0;
+  for (int power = 15; power > 0; power -= 2) {
+    series = series * (z * z) + 2.0F / static_cast<float>(power);
+  }
+  float softplus = at_least(logit, 0.0F) + z * series;
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(softplus));
+  return softplus;
+#else
+  return std::sqrt(softplus);
+#endif
+}
+
 MOEFUSE_HD float score_of(Score score, float logit, const SoftmaxTerms& row) {
   if (score == Score::kSigmoid) return sigmoid(logit);
-  if (is_softmax(score)) return std::exp(logit - row.largest) / row.sum;
-  if (score == Score::kLogit) return logit;
-  // Past 20, softplus equals its argument in FP32, and exp would soon overflow.
-  return std::sqrt(logit > 20.0F ? logit : std::log1p(std::exp(logit)));
+  if (is_softmax(score)) return std::exp(logit - row.largest) * row.inverse_sum;
+  return score == Score::kLogit ? logit : sqrt_softplus(logit);
 }
 
 MOEFUSE_HD float final_weight(const RoutingRule& rule, float score, float selected_sum) {
