@@ -1,12 +1,13 @@
 """A checkpoint that cannot be read correctly is refused, with the file and the cause named."""
 
 import json
+import re
 
 import pytest
 import torch
 
 import moefuse as mf
-from checkpoint_tools import Draft
+from checkpoint_tools import FOLDERS, Draft
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
 WEIGHTS = "config_groups.group_0.weights"
@@ -96,6 +97,7 @@ def test_stack_of_too_many_experts(draft, tmp_path):
     ("folder", "name"),
     [
         ("qwen3moe-ct-nvfp4", f"{EXPERT}.pre_quant_scale"),
+        ("qwen3moe-ct-nvfp4", f"{EXPERT}.bias"),
         ("qwen3moe-ct-nvfp4", f"{EXPERT}.lora_A.weight"),
         ("qwen3moe-ct-nvfp4", "model.layers.0.mlp.shared_expert.up_proj.weight"),
         ("qwen3moe-ct-nvfp4", "model.layers.0.mlp.gate.e_score_correction_bias"),
@@ -109,11 +111,24 @@ def test_leftover_tensor(draft, tmp_path, folder, name):
     refused(ValueError, source.save(tmp_path), "model.safetensors", name, "left over")
 
 
-@pytest.mark.parametrize("role", ["weight_packed", "weight_scale", "weight_global_scale"])
-def test_missing_tensor(draft, tmp_path, role):
-    source = draft()
-    del source.tensors[f"{EXPERT}.{role}"]
-    refused(ValueError, source.save(tmp_path), "model.safetensors", f"{EXPERT}.{role} is missing")
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_no_tensor_that_matters_can_be_missing(draft, tmp_path, folder):
+    """Dropping any one tensor of the block or its last expert is refused, or changes nothing."""
+    source = draft(folder)
+    block = mf.load_block(source.save(tmp_path / "whole"))
+    x = torch.randn(8, block.hidden_size, generator=torch.Generator().manual_seed(0))
+    expected, tensors = block(x), source.tensors
+    inside = rf"layers\.{block.layer_index}\.(mlp|block_sparse_moe|feed_forward|mixer)\."
+    others = rf"experts\.[0-{block.num_experts - 2}]\."
+    for name in [k for k in tensors if re.search(inside, k) and not re.search(others, k)]:
+        source.tensors = {k: v for k, v in tensors.items() if k != name}
+        try:
+            y = mf.load_block(source.save(tmp_path / name))(x)
+        except ValueError as error:
+            assert "model.safetensors" in str(error)
+            assert name.rpartition(".")[0] in str(error)
+        else:
+            assert torch.equal(y, expected), name
 
 
 @pytest.mark.parametrize("value", [0.0, float("inf"), float("nan")])

@@ -1,8 +1,10 @@
 """load_block gives the expected values for every dialect, however the files are laid out."""
 
 import re
+import shutil
 import zlib
 
+import huggingface_hub.errors
 import pytest
 import torch
 
@@ -150,6 +152,23 @@ def test_other_layers_shards_are_not_opened(draft, same_block, tmp_path):
     same_block(tmp_path, "mixtral-bf16")
 
 
+def test_a_hub_name_downloads_only_the_shards_it_needs(draft, same_block, tmp_path, monkeypatch):
+    remote = draft("mixtral-bf16").save(tmp_path / "remote", lambda name: int("moe" in name))
+    snapshot = tmp_path / "commit"
+    snapshot.mkdir()
+
+    def download(name, file, revision):
+        assert name == "maker/model"
+        assert revision == (None if file == "config.json" else "commit")
+        if not (remote / file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return shutil.copy(remote / file, snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    same_block("maker/model", "mixtral-bf16")
+    assert [path.name for path in snapshot.glob("*.safetensors")] == ["model-1.safetensors"]
+
+
 def test_experts_are_ordered_by_number(vectors, draft, tmp_path):
     """As strings, 10 would come before 2."""
     source = draft("mixtral-bf16")
@@ -202,6 +221,14 @@ def test_gptq_v2_zero_points(draft, same_block, tmp_path):
     for name, tensor in source.tensors.items():
         if name.endswith("qzeros"):
             tensor.view(torch.uint8).add_(0x11)
+    same_block(source.save(tmp_path), "mixtral-gptq")
+
+
+def test_gptq_biases_of_zeros(draft, same_block, tmp_path):
+    source = draft("mixtral-gptq")
+    for name, tensor in list(source.tensors.items()):
+        if name.endswith("scales"):
+            source.tensors[name.replace("scales", "bias")] = torch.zeros_like(tensor[0])
     same_block(source.save(tmp_path), "mixtral-gptq")
 
 

@@ -43,6 +43,7 @@ def compare_block(path, group, **options):
             y = block(x[part])
             assert y.shape == x[part].shape
             assert not len(y) or relative_error(y, expected[part]) < LIMIT, (path, scheme)
+        assert relative_error(block(x.bfloat16()), whole(x.bfloat16())) < 0.01, (path, scheme)
         assert block(x[:0]).shape == x[:0].shape
 
 
@@ -72,7 +73,8 @@ def run_rank(rank, checkpoints, scratch):
             scratch / "two",
         ]:
             compare_block(path, group)
-        compare_block(checkpoints / "granitemoe-bf16", group, quantize="nvfp4")
+        for format in ("nvfp4", "fp8_block"):
+            compare_block(checkpoints / "granitemoe-bf16", group, quantize=format)
         compare_block(checkpoints / "mixtral-modelopt-fp8", group, act_format="fp8_tensor")
         compare_model(checkpoints / "gptoss-mxfp4", group)
 

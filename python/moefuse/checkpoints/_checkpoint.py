@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,8 +50,8 @@ class Checkpoint:
             raise files.error(f"{self.prefix(0)}{self.family.router}.weight", "is missing")
 
     def setting(self, key: str, default: Any = None) -> Any:
-        value = self.text_config.get(key)
-        return self.family.defaults.get(key, default) if value is None else value
+        value = self.text_config.get(key, self.family.defaults.get(key))
+        return default if value is None else value
 
     def size(self, *keys: str) -> int:
         """The value of the first of `keys` that the config has."""
@@ -70,8 +71,8 @@ class Checkpoint:
         parts = (self.family.router + ".", "experts.", *self.family.stacked)
         return any(self.files.names(self.prefix(layer) + part) for part in parts)
 
-    def matrix(self, prefix: str, rows: int, columns: int) -> Matrix:
-        return self.dialect.read(Stored(self.files, prefix, (rows, columns)))
+    def matrix(self, prefix: str, rows: int, columns: int, has_bias: bool = False) -> Matrix:
+        return self.dialect.read(Stored(self.files, prefix, (rows, columns)), has_bias)
 
     def activation(self) -> Activation:
         key = self.family.activation_key
@@ -106,6 +107,7 @@ class StoredBlock:
         self._family = checkpoint.family
         self._files = checkpoint.files
         self._stacked = bool(self._files.names(self.prefix + self._family.stacked[1]))
+        self._dense_biases = bool(checkpoint.setting(self._family.bias_key or ""))
         self._refuse_leftovers()
 
     def _refuse_leftovers(self) -> None:
@@ -143,15 +145,15 @@ class StoredBlock:
             return self.checkpoint.size(key)
         return self.checkpoint.intermediate * self.checkpoint.setting("n_shared_experts", 1)
 
-    def _separate(self, prefix: str, hidden: int, width: int) -> Expert:
+    def _separate(self, prefix: str, hidden: int, width: int, has_bias: bool) -> Expert:
         *first, down = (f"{self.prefix}{prefix}.{name}" for name in self._family.projections)
-        read = self.checkpoint.matrix
+        read = partial(self.checkpoint.matrix, has_bias=has_bias)
         return (*(read(name, width, hidden) for name in first), read(down, hidden, width))
 
     def expert(self, index: int) -> Expert:
         hidden, width = self.checkpoint.routed_hidden, self.checkpoint.intermediate
         if not self._stacked:
-            return self._separate(f"experts.{index}", hidden, width)
+            return self._separate(f"experts.{index}", hidden, width, self._family.biases)
         names = [self.prefix + name for name in self._family.stacked]
         # Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell which when H = I or 2I.
         last_sizes = [self._files.tensor(name).shape[-1:] for name in names if name in self._files]
@@ -164,7 +166,8 @@ class StoredBlock:
                     expert=index,
                     experts=self.checkpoint.num_experts,
                     transposed=last_sizes == [(2 * width,), (hidden,)],
-                )
+                ),
+                self._family.biases,
             )
             for name, shape in zip(names, [(2 * width, hidden), (hidden, width)], strict=True)
         )
@@ -183,7 +186,9 @@ class StoredBlock:
         width = self._shared_width()
         if not width:
             return None
-        return self._separate(str(self._family.shared), self.checkpoint.hidden, width)
+        return self._separate(
+            str(self._family.shared), self.checkpoint.hidden, width, self._dense_biases
+        )
 
     def shared_gate(self) -> Matrix | None:
         name = self._family.shared_gate
@@ -197,7 +202,7 @@ class StoredBlock:
             return None
         into, out_of = (self.prefix + name for name in self._family.latent)
         hidden, latent = self.checkpoint.hidden, self.checkpoint.routed_hidden
-        read = self.checkpoint.matrix
+        read = partial(self.checkpoint.matrix, has_bias=self._dense_biases)
         return read(into, latent, hidden), read(out_of, hidden, latent)
 
     def router_matrix(self) -> Matrix:
@@ -205,7 +210,7 @@ class StoredBlock:
         shape = (checkpoint.num_experts, checkpoint.hidden)
         stored = Stored(self._files, self.prefix + self._family.router, shape)
         stored.skip(str(self._family.selection_bias).rpartition(".")[2])
-        return checkpoint.dialect.read(stored)
+        return checkpoint.dialect.read(stored, self._family.biases)
 
     def router(self, device: torch.device) -> Router:
         checkpoint, method = self.checkpoint, self._family.method

@@ -118,6 +118,7 @@ def _compressed_tensors(settings: Json) -> Reader:
     _require("sparsity_config.format", sparsity.get("format"), (None, "dense"))
     formats = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized")
     group_sizes = set()
+    asymmetric = True  # Whether every INT4 projection needs zero points.
     for name, group in (settings.get("config_groups") or {}).items():
         weights = group.get("weights")
         if not weights:
@@ -136,12 +137,13 @@ def _compressed_tensors(settings: Json) -> Reader:
             _require(f"{name}.strategy", weights.get("strategy"), ("tensor", "channel", "block"))
         elif kind == "int4":
             group_sizes.add(weights.get("group_size") or -1)
+            asymmetric &= not weights.get("symmetric", True)
 
     def read(stored: Stored) -> Matrix:
         if "weight" in stored:
             return _read_fp8(stored)
         if stored.peek("weight_packed").dtype == torch.int32:
-            return _int4.read_compressed_tensors(stored, group_sizes)
+            return _int4.read_compressed_tensors(stored, group_sizes, asymmetric)
         if stored.peek("weight_scale").dtype in _E8M0:
             return _read_mxfp4(stored, "weight_packed")
         # Its global scales divide.
@@ -251,13 +253,15 @@ class Dialect:
                 return name, {"quant_method": method} | settings.get("quantization", settings)
         return "config.json", {}
 
-    def read(self, stored: Stored) -> Matrix:
+    def read(self, stored: Stored, has_bias: bool) -> Matrix:
         if "weight" in stored and stored.peek("weight").dtype in FLOATS:
             matrix = Matrix.of("bf16", stored.take("weight", FLOATS, *stored.shape))
         else:
             matrix = self._read_quantized(stored)
-        if "bias" in stored:
+        if has_bias:
             matrix = replace(matrix, bias=stored.take("bias", FLOATS, stored.shape[0]))
+        elif "bias" in stored and not stored.peek("bias").any():
+            stored.skip("bias")  # AutoGPTQ gave every projection one, of zeros.
         if stored.prefix.endswith(("q_proj", "k_proj", "v_proj")):
             stored.skip(*_CACHE_SCALES)
         stored.finish()

@@ -17,6 +17,7 @@ class Family:
     # Where W1 and W2 are when a file stacks the experts.
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     interleaved: bool = False
+    biases: bool = False  # Whether the router and the routed experts have them.
 
     method: str = "softmax"  # The config's norm_topk_prob is read for softmax and deepseek_v3.
     selection_bias: str | None = None
@@ -29,6 +30,7 @@ class Family:
     shared_width_key: str | None = None  # Without it, n_shared_experts times an expert's width.
     shared_gate: str | None = None
     latent: tuple[str, str] | None = None
+    bias_key: str | None = None  # Says whether the shared and latent projections have biases.
 
     returns_pair: bool = False  # transformers' decoder layer unpacks two results from the block.
     model_type: str | None = None  # What transformers calls the model, if not the config's name.
@@ -74,6 +76,7 @@ FAMILIES = {
     "gpt_oss": Family(
         router="router",
         interleaved=True,
+        biases=True,
         method="renormalize",
         swiglu_alpha_beta=(1.702, 1.0),
         returns_pair=True,
@@ -97,6 +100,7 @@ FAMILIES = {
         projections=("up_proj", "down_proj"),
         activation_key="mlp_hidden_act",
         shared_width_key="moe_shared_expert_intermediate_size",
+        bias_key="mlp_bias",
         latent=("fc1_latent_proj", "fc2_latent_proj"),
         defaults={"norm_topk_prob": True, "mlp_hidden_act": "relu2"},
     ),

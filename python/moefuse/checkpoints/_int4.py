@@ -88,7 +88,9 @@ def _matrix(
     return Matrix(format, stored.shape, codes, scale, (1, size), zero_point=zero_point)
 
 
-def read_compressed_tensors(stored: Stored, group_sizes: Collection[int]) -> Matrix:
+def read_compressed_tensors(
+    stored: Stored, group_sizes: Collection[int], asymmetric: bool
+) -> Matrix:
     rows = stored.shape[0]
     words = stored.take("weight_packed", _WORDS, rows, stored.groups(8))
     groups = _count_groups(stored, "weight_scale", 1, group_sizes)
@@ -98,7 +100,7 @@ def read_compressed_tensors(stored: Stored, group_sizes: Collection[int]) -> Mat
         if shape != list(stored.shape):
             raise stored.error("weight_shape", f"is {shape}, not the config's {list(stored.shape)}")
     zeros = None
-    if "weight_zero_point" in stored:  # Packed along N.
+    if asymmetric or "weight_zero_point" in stored:  # Packed along N.
         packed = stored.take("weight_zero_point", _WORDS, -(-rows // 8), groups)
         zeros = _nibbles(packed.T).T[:rows]
     scale = stored.take("weight_scale", FLOATS, rows, groups)

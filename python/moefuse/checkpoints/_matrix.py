@@ -102,7 +102,7 @@ class Stored:
     def finish(self) -> None:
         """A tensor that the reader did not use might have changed the meaning of the others."""
         if self._unread:
-            raise self.error(min(self._unread), "is left over: it has no place in this format")
+            raise self.error(min(self._unread), "is left over: the config gives it no meaning")
 
 
 @dataclass(frozen=True)

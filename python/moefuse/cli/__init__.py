@@ -16,6 +16,7 @@ _COMMANDS = {
     "info": "list the devices, back ends and formats available here",
     "bench": "time layers against the device's limits and against other libraries",
     "tune": "time a layer's candidate kernels and save the best to a tuning file",
+    "check": "report each MoE block of a checkpoint: format, size, error against a reference",
 }
 
 

@@ -83,27 +83,24 @@ class _Loader:
             return ("language_model." if root.startswith("language_model.") else "") + path
         return root + path.removeprefix("model.")
 
-    def _assign(self, module: torch.nn.Module, path: str, role: str, value: torch.Tensor) -> None:
+    def _assign(
+        self, module: torch.nn.Module, path: str, role: str, value: torch.Tensor, copy: bool = True
+    ) -> None:
+        """A view of the mapped file needs `copy`: it is unaligned, and changes with the file."""
         old = getattr(module, role)
         wide = any(name in f"{path}.{role}" for name in self._fp32_names)
         dtype = torch.float32 if wide else old.dtype
-        # A view of the mapped file would be unaligned, and would change if the file did.
-        value = value.to(
-            self._device, dtype, copy=not isinstance(module, torch.nn.Linear) or role != "weight"
-        )
+        value = value.to(self._device, dtype, copy=copy)
         if isinstance(old, torch.nn.Parameter):
             value = torch.nn.Parameter(value, requires_grad=False)
         setattr(module, role, value)
 
     def _load_linear(self, module: torch.nn.Linear, path: str) -> None:
         prefix = self._stored_name(path)
-        matrix = self._checkpoint.matrix(prefix, module.out_features, module.in_features)
-        if (matrix.bias is None) != (module.bias is None):
-            problem = (
-                "is missing" if matrix.bias is None else "is left over: the config has no bias"
-            )
-            raise self._files.error(f"{prefix}.bias", problem)
-        self._assign(module, path, "weight", matrix.dequantize(module.weight.dtype, self._device))
+        shape = (module.out_features, module.in_features)
+        matrix = self._checkpoint.matrix(prefix, *shape, has_bias=module.bias is not None)
+        weight = matrix.dequantize(module.weight.dtype, self._device)
+        self._assign(module, path, "weight", weight, copy=False)
         if matrix.bias is not None:
             self._assign(module, path, "bias", matrix.bias)
         self.unread.difference_update(self._files.names(prefix + "."))
@@ -116,9 +113,8 @@ class _Loader:
             if not empty:
                 continue
             prefix = self._stored_name(path)
-            if f"{path}.weight" in self._model.all_tied_weights_keys and not self._files.names(
-                prefix + "."
-            ):
+            is_tied = f"{path}.weight" in self._model.all_tied_weights_keys
+            if is_tied and not self._files.names(prefix + "."):
                 continue
             if isinstance(module, torch.nn.Linear):
                 self._load_linear(module, path)

@@ -1,0 +1,68 @@
+"""`moefuse check`: loads each MoE block of a checkpoint and compares it with a reference."""
+
+import argparse
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from moefuse._devices import devices
+from moefuse.checkpoints._block import Block, Options, usable_device
+from moefuse.checkpoints._check import worst_row_error
+from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+
+# For the worst row: BF16 activations, FP8 ones and FP4 ones.
+_LIMITS = {"bf16": 0.015, "nvfp4": 0.4, "mxfp4": 0.4}
+_FP8_LIMIT = 0.12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="a checkpoint's folder, or its name on the Hugging Face hub")
+    parser.add_argument("--layer", type=int, nargs="+", help="default: every MoE layer")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--tokens", type=int, default=16, help="random tokens (default: 16)")
+    parser.add_argument("--act_format", default="auto", help="as in load_block (default: auto)")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.2f} MB"
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.tokens < 1:
+        raise ValueError(f"--tokens is {args.tokens}, but must be at least 1")
+    device = usable_device(args.device or devices()[:2][-1].device)
+    checkpoint = Checkpoint(args.path, args.revision)
+    blocks = [StoredBlock(checkpoint, layer) for layer in args.layer or checkpoint.moe_layers]
+
+    table = Table("layer", "weights", "activations", "size", "error", "limit", "result", box=None)
+    failures = total = 0
+    progress = Console(stderr=True)
+    for stored in track(blocks, "Checking", console=progress, disable=not progress.is_terminal):
+        block = Block(stored, Options(act_format=args.act_format), device)
+        assert block.experts is not None and block.formats is not None  # One rank holds them all.
+        act_format, backend = block.experts.act_format, block.experts.backend
+        error = worst_row_error(stored, block, args.tokens)
+        limit = _LIMITS.get(act_format, _FP8_LIMIT)
+        failures += not error <= limit
+        total += block.nbytes
+        table.add_row(
+            str(stored.layer),
+            "/".join(dict.fromkeys(block.formats)),
+            act_format,
+            _size(block.nbytes),
+            f"{error:.2%}",
+            f"{limit:.1%}",
+            "ok" if error <= limit else "[red]FAILED",
+        )
+        del block  # Before the next is loaded.
+
+    print(
+        f"{checkpoint.model_type}, {checkpoint.dialect.name or 'unquantised'}: "
+        f"{checkpoint.num_experts} experts, H={checkpoint.hidden}, I={checkpoint.intermediate}; "
+        f"{backend} on {device}"
+    )
+    Console().print(table)
+    print(f"{len(blocks) - failures} of {len(blocks)} blocks passed; experts take {_size(total)}")
+    return 1 if failures else 0
