@@ -218,6 +218,11 @@ def test_bad_arguments(vectors, options, kind, cause):
     refused(kind, vectors / "checkpoints" / "nemotronh-modelopt-nvfp4", cause, **options)
 
 
+def test_quantize_with_groups_that_do_not_fit(vectors):
+    path = vectors / "checkpoints" / "mixtral-bf16"
+    refused(ValueError, path, "quantize='int4'", "experts.0.", "160", "128", quantize="int4")
+
+
 def test_bad_input_to_a_block(vectors):
     block = mf.load_block(vectors / "checkpoints" / "mixtral-bf16")
     with pytest.raises(ValueError, match=r"\[2, 64\].*128"):

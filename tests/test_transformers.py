@@ -170,6 +170,8 @@ def test_quantize_progress_and_saving(vectors, tmp_path, capsys):
     assert 0.015 < relative_error(logits, expected["logits"]) < 0.3
     with pytest.raises(NotImplementedError, match="cannot be saved"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="output_router_logits"):
+        model(expected["input_ids"], output_router_logits=True)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "deepseek_v3", "nemotron_h"])

@@ -78,7 +78,11 @@ class _Builder:
         expert = self._stored.expert(self._local[index])
         if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
             size = self._options.group_size
-            expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
+            try:
+                expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
+            except ValueError as error:
+                name = self._stored.expert_name(self._local[index])
+                raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
         return cut_width(expert, self._options.parallel.routed_width)
 
     def routed(self, router: Router) -> Experts | None:

@@ -6,11 +6,10 @@ misreads some dialects, and it only warns about tensors that are missing or left
 
 import os
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from moefuse.checkpoints._block import Block, Options, usable_device
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
     from transformers import PreTrainedModel
 
+_INSTALL = "from_pretrained needs `pip install 'transformers>=5.17'`"
 # Among these, the implementations may name code on the hub.
 _DROPPED_SETTINGS = re.compile(r"_.*|.*_implementation|auto_map|model_type|quantization_config")
 # Recomputed, or only for a quantised key-value cache.
@@ -34,12 +34,21 @@ class _PairBlock(Block):
         return super().forward(x), None
 
 
+def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -> None:
+    if options.get("output_router_logits"):
+        raise NotImplementedError(
+            "output_router_logits is not supported; call a block's router_logits(x) from a hook"
+        )
+
+
 def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
     """The model on the meta device."""
     try:
-        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, __version__
     except ImportError as error:
-        raise ImportError("from_pretrained needs `pip install 'transformers>=5.17'`") from error
+        raise ImportError(_INSTALL) from error
+    if tuple(map(int, __version__.split(".")[:2])) < (5, 17):
+        raise ImportError(f"transformers is {__version__}; {_INSTALL}")
 
     settings = {
         key: value
@@ -166,12 +175,12 @@ def from_pretrained(
     _compute_buffers(model, device)
     loader = _Loader(checkpoint, model, device)
 
-    layers = track(
-        list(enumerate(model.model.layers)),
-        description=f"Loading {checkpoint.files.source}",
-        console=Console(stderr=True),
-        disable=not progress or options.parallel.rank.index > 0,
-    )
+    layers: Iterable[tuple[int, Any]] = list(enumerate(model.model.layers))
+    if progress and options.parallel.rank.index == 0:
+        from rich.console import Console
+        from rich.progress import track
+
+        layers = track(layers, f"Loading {checkpoint.files.source}", console=Console(stderr=True))
     attribute = family.module or family.block
     for index, layer in layers:
         if hasattr(getattr(layer, attribute, None), "experts"):
@@ -184,4 +193,5 @@ def from_pretrained(
         loader.load(layer, f"model.layers.{index}")
     loader.load(model, "")
     loader.finish()
+    model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     return model.eval()
