@@ -66,6 +66,13 @@ void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const
   check(cudaLaunchKernelEx(&config, kernel, args...), name);
 }
 
+template <typename... Params>
+void allow_shared_memory(void (*kernel)(Params...), int bytes) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                             cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "raising the shared memory limit");
+}
+
 #ifdef __CUDACC__
 // Returns once the previous kernel has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {

@@ -1,0 +1,113 @@
+// One grouped GEMM, as both kernels take it. For every local pair:
+//
+//   output[pair] = activation(weights[expert] * input[row of the pair] * scales + bias)
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/codecs/policy.h"
+#include "cuda/tiles.h"
+#include "formats/activation.h"
+#include "formats/route_table.h"
+
+namespace moefuse::cuda {
+
+inline constexpr int kFp8BlockColumns = 128;
+
+struct alignas(8) RowTerms {
+  float scale;
+  float bias;
+};
+
+// The halves of a gated matrix are gate and up. Otherwise there is one, listed twice.
+struct GemmWeights {
+  PolicyId policy = PolicyId::kBf16Rows;
+  bool gated = false;
+  int experts = 0;
+  int features = 0;  // Rows of one half.
+  int depth = 0;
+
+  const std::uint8_t* data[2] = {};  // In place: each half. Packed: the chunks.
+  std::int64_t expert_stride[2] = {};
+  std::int64_t row_stride[2] = {};  // Packed: between units.
+  int chunk_bytes = 0;
+  ScaleLayout layout;
+
+  const float* expert_scales = nullptr;  // [experts, 2]
+  const RowTerms* row_terms = nullptr;   // [experts, halves, features], or null.
+  const float* strip_scales = nullptr;   // Fp8BlockRows: [experts, halves, strips, depth blocks].
+
+  ActivationKind activation = ActivationKind::kIdentity;
+  const ActivationParams* activation_params = nullptr;  // [experts]
+
+  [[nodiscard]] MOEFUSE_HD int halves() const { return gated ? 2 : 1; }
+  [[nodiscard]] MOEFUSE_HD int unit_features() const { return gated ? kStripRows : 2 * kStripRows; }
+  [[nodiscard]] MOEFUSE_HD int strips() const { return features / kStripRows; }
+  [[nodiscard]] MOEFUSE_HD int units() const { return gated ? strips() : (strips() + 1) / 2; }
+  [[nodiscard]] MOEFUSE_HD int depth_blocks() const { return ceil_div(depth, kFp8BlockColumns); }
+
+  // The two lookups below take any feature, and read the last one's entry in place of padding.
+  [[nodiscard]] MOEFUSE_HD const RowTerms* terms_of(int expert, int half, int feature) const {
+    return row_terms + std::int64_t{expert * halves() + half} * features +
+           at_most(feature, features - 1);
+  }
+  [[nodiscard]] MOEFUSE_HD const float* scales_of(int expert, int half, int strip) const {
+    const std::int64_t first = std::int64_t{expert * halves() + half} * strips();
+    return strip_scales + (first + at_most(strip, strips() - 1)) * depth_blocks();
+  }
+};
+
+inline int input_row_bytes(const GemmWeights& weights) {
+  return weights.depth * (has_fp8_operands(weights.policy) ? 1 : 2);
+}
+
+// E4M3 codes if the weights have FP8 operands, and BF16 otherwise.
+struct GemmInput {
+  const std::uint8_t* rows = nullptr;
+  int row_bytes = 0;
+  bool by_token = false;                // Rows are tokens (x) and not pairs (h).
+  const float* block_scales = nullptr;  // Fp8BlockRows: [rows, depth blocks].
+  const float* row_scales = nullptr;    // [rows], or null.
+  const float* tensor_scale = nullptr;  // One value, or null.
+  bool weighted = false;                // The routing weight multiplies the row.
+};
+
+// [pairs, features]. Only the wgmma kernel writes FP8.
+struct GemmOutput {
+  enum class Kind : std::uint8_t { kBf16, kFp8Static, kFp8Block };
+
+  Kind kind = Kind::kBf16;
+  std::uint8_t* rows = nullptr;
+  float* block_scales = nullptr;        // kFp8Block: [pairs, ceil(features / 128)].
+  const float* static_scale = nullptr;  // kFp8Static.
+};
+
+struct Gemm {
+  GemmWeights weights;
+  GemmInput input;
+  GemmOutput output;
+  RouteTable routes;
+  TileList tiles;
+  unsigned* ticket = nullptr;  // Zero at launch.
+
+  // Only the input is still being written when the kernel starts, so weights can load meanwhile.
+  bool routes_are_ready = false;
+  int knobs = 0;
+
+  // The product of the input's scales that are the same along a row.
+  [[nodiscard]] MOEFUSE_HD float row_factor(int pair, int token) const {
+    float factor = input.tensor_scale == nullptr ? 1.0F : *input.tensor_scale;
+    if (input.row_scales != nullptr) factor *= input.row_scales[input.by_token ? token : pair];
+    if (input.weighted) factor *= routes.weight(token, pair - token * routes.slots());
+    return factor;
+  }
+};
+
+// What a launch needs to know of the GPU.
+struct GpuLimits {
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  int shared_bytes_per_multiprocessor = 0;
+};
+
+}  // namespace moefuse::cuda

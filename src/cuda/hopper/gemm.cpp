@@ -1,0 +1,59 @@
+#include "cuda/hopper/gemm.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+
+namespace moefuse::cuda::hopper {
+namespace {
+
+KernelPointer kernel_for(PolicyId policy) {
+  return with_policy(policy, []<typename Policy>(Policy) { return kernel_of<Policy>(); });
+}
+
+// Bytes [experts, features, row], in boxes of one step of half a block. Reads past an edge give 0.
+CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
+  void* entry = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
+        "looking up cuTensorMapEncodeTiled");
+  const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
+
+  const std::array sizes{static_cast<cuuint64_t>(input_row_bytes(weights)),
+                         static_cast<cuuint64_t>(weights.features),
+                         static_cast<cuuint64_t>(weights.experts)};
+  const std::array strides{static_cast<cuuint64_t>(weights.row_stride[half]),
+                           static_cast<cuuint64_t>(weights.expert_stride[half])};
+  const std::array<cuuint32_t, 3> box{kStepBytes, kBlockRows / 2, 1};
+  const std::array<cuuint32_t, 3> dense{1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(weights.data[half]),
+      sizes.data(), strides.data(), box.data(), dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, static_cast<CUtensorMapL2promotion>(promo),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw DeviceError("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace
+
+WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits) {
+  allow_shared_memory(kernel_for(weights.policy), limits.shared_bytes_per_block);
+  if (is_packed(weights.policy)) return {};
+  const int promo = getenv("PROMO") ? atoi(getenv("PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  return {{map_of(weights, 0, promo), map_of(weights, 1, promo)}};
+}
+
+void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
+                 const GpuLimits& limits, const Queue& queue) {
+  const Geometry geometry =
+      geometry_of(gemm.weights, gemm.tiles.tile_tokens, expected_tiles, limits);
+  const std::int64_t tasks = std::int64_t{gemm.tiles.capacity} * geometry.parts;
+  const Grid grid{static_cast<unsigned>(std::min<std::int64_t>(tasks, limits.multiprocessors)),
+                  kThreads, static_cast<std::size_t>(geometry.shared_bytes)};
+  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, maps);
+}
+
+}  // namespace moefuse::cuda::hopper

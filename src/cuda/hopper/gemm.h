@@ -1,0 +1,30 @@
+// The wgmma GEMM, for compute capability 9.0.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/gemm.h"
+#include "cuda/hopper/geometry.h"
+#include "cuda/launch.cuh"
+
+namespace moefuse::cuda::hopper {
+
+// How the copy engine finds each half of in-place weights.
+struct WeightMaps {
+  CUtensorMap halves[2];
+};
+
+// Once for each matrix, before the first launch.
+WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits);
+
+// `expected_tiles` only steers how finely the work is handed out.
+void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
+                 const GpuLimits& limits, const Queue& queue);
+
+using KernelPointer = void (*)(Gemm, Geometry, WeightMaps);
+
+// Defined by kernel.cuh, which the build compiles once for each policy.
+template <typename Policy>
+KernelPointer kernel_of();
+
+}  // namespace moefuse::cuda::hopper

@@ -1,0 +1,81 @@
+// How the wgmma kernel cuts up a GEMM and its shared memory.
+//
+// Weights are the MMA's rows and tokens its columns. A block of weights is 256 rows: 256 features,
+// or the gate and up rows of 128. A task is one tile times a run of blocks. Shared memory is:
+//
+//   [stage] input    [stage] weights    [stage] block scales    epilogue staging    control
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/gemm.h"
+
+namespace moefuse::cuda::hopper {
+
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kThreads = 3 * kGroupThreads;  // Two warpgroups multiply, and one loads.
+inline constexpr int kBlockRows = 256;
+inline constexpr int kBlockUnits = kBlockRows / (2 * kStripRows);
+inline constexpr int kStepBytes = 128;  // Of one input row in one stage.
+inline constexpr int kWidthStep = 16;   // A tile is multiplied at the next multiple of this.
+inline constexpr int kMaxStages = 16;
+
+// 160 and not 128, so that loads which scatter around a power of two rarely need one more tile.
+// FP8 needs a third of its registers for the sums that await promotion.
+inline constexpr int kMaxTileTokens = 160;
+inline constexpr int kMaxFp8TileTokens = 128;
+
+inline constexpr int kRoundTokens = 32;    // The epilogue stores this many rows at a time,
+inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
+inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
+inline constexpr int kControlBytes = 3072;
+inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
+
+struct Geometry {
+  int blocks = 0;  // Of weights, in one expert.
+  int run = 0;     // Blocks in a task.
+  int parts = 0;   // Tasks in a tile.
+  int steps = 0;   // Stages in a block.
+  int stages = 0;
+  int input_bytes = 0;  // Of one stage.
+  int weight_bytes = 0;
+  int weights_offset = 0;
+  int scales_offset = 0;
+  int staging_offset = 0;
+  int shared_bytes = 0;
+};
+
+inline int max_tile_tokens(PolicyId policy) {
+  return has_fp8_operands(policy) ? kMaxFp8TileTokens : kMaxTileTokens;
+}
+
+inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int expected_tiles,
+                            const GpuLimits& limits) {
+  Geometry geometry;
+  geometry.blocks = ceil_div(weights.units(), kBlockUnits);
+  geometry.steps = ceil_div(input_row_bytes(weights), kStepBytes);
+
+  // Fetching a task takes three trips to L2, so short blocks go in runs while tasks are plentiful.
+  const int kTaskSteps = getenv("TSTEPS") ? atoi(getenv("TSTEPS")) : 16;
+  constexpr int kTasksPerMultiprocessor = 8;
+  const std::int64_t affordable = std::int64_t{expected_tiles} * geometry.blocks /
+                                  (kTasksPerMultiprocessor * limits.multiprocessors);
+  const auto longest = std::clamp<std::int64_t>(affordable, 1, ceil_div(kTaskSteps, geometry.steps));
+  geometry.parts = ceil_div(geometry.blocks, static_cast<int>(longest));
+  geometry.run = ceil_div(geometry.blocks, geometry.parts);
+
+  geometry.input_bytes = round_up(tile_tokens, kWidthStep) * kStepBytes;
+  geometry.weight_bytes =
+      is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
+  const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
+  const int budget = limits.shared_bytes_per_block - kStagingBytes - kControlBytes;
+  geometry.stages =
+      std::min(kMaxStages, budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
+  geometry.weights_offset = geometry.stages * geometry.input_bytes;
+  geometry.scales_offset = geometry.weights_offset + geometry.stages * geometry.weight_bytes;
+  geometry.staging_offset = round_up(geometry.scales_offset + geometry.stages * scale_bytes, 128);
+  geometry.shared_bytes = geometry.staging_offset + kStagingBytes + kControlBytes;
+  return geometry;
+}
+
+}  // namespace moefuse::cuda::hopper

@@ -1,0 +1,74 @@
+// The wgmma kernel: one resident block on each multiprocessor.
+#pragma once
+
+#include "cuda/hopper/epilogue.cuh"
+#include "cuda/hopper/producer.cuh"
+
+namespace moefuse::cuda::hopper {
+
+template <typename Policy>
+__device__ __forceinline__ void consume(Consumer self) {
+  const Pipeline& pipeline = self.pipeline;
+  __builtin_assume(pipeline.geometry.steps > 0);
+  std::uint32_t turn_parity = self.group ^ 1;
+  for (RingCursor slot;; slot.advance(kTaskSlots)) {
+    wait(pipeline.task_posted(slot.index), slot.parity);
+    const TaskSlot& task = pipeline.control().tasks[slot.index];
+    if (task.rows == 0) return;
+    for (int block = task.first_block; block < task.end_block; ++block) {
+      const Epilogue<Policy> epilogue(self, task, block);
+      epilogue.prefetch_terms();
+
+      // A warpgroup that has only padding keeps step at the cheapest width.
+      const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
+      const int widths = __shfl_sync(0xFFFFFFFFU, idle ? 0 : (task.rows - 1) / kWidthStep, 0);
+      Sums sums[2] = {};
+      with_constant<0, kMaxWidth<Policy> / kWidthStep>(widths, [&](auto index) {
+        multiply_block<Policy, (index + 1) * kWidthStep>(self, sums);
+      });
+
+      // The warpgroups take turns in the epilogue. That puts one a little ahead of the other, so
+      // the tensor cores have work while either stores.
+      wait(pipeline.task_described(slot.index), slot.parity);
+      const bool turns = !epilogue.joint() && !(self.gemm.knobs & 4);
+      if (turns) wait(pipeline.epilogue_turn(self.group), turn_parity);
+      epilogue.run(sums);
+      if (turns) arrive_as_warp(pipeline.epilogue_turn(self.group ^ 1));
+      turn_parity ^= 1;
+    }
+    arrive_as_warp(pipeline.task_free(slot.index));
+  }
+}
+
+template <typename Policy>
+__global__ void __launch_bounds__(kThreads, 1)
+    wgmma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Geometry geometry,
+                      const __grid_constant__ WeightMaps maps) {
+  const Pipeline pipeline{geometry};
+  pipeline.init();
+  if (!gemm.routes_are_ready) wait_for_predecessor();
+  release_successor();
+
+  constexpr int kLoaderRegisters = BlockScaled<Policy> ? 56 : 40;
+  // The shuffle tells the compiler that a warp's lanes agree, which wgmma's operands need.
+  const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
+  if (warp >= kConsumerWarps) {
+    give_up_registers<kLoaderRegisters>();
+    if (warp == kConsumerWarps) {
+      schedule<Policy>(gemm, maps, pipeline);
+    } else {
+      wait_for_predecessor();
+      gather<Policy>(gemm, pipeline);
+    }
+  } else {
+    take_registers<(504 - kLoaderRegisters) / 2>();
+    consume<Policy>({gemm, pipeline, warp / 4, warp % 4});
+  }
+}
+
+template <typename Policy>
+KernelPointer kernel_of() {
+  return wgmma_gemm_kernel<Policy>;
+}
+
+}  // namespace moefuse::cuda::hopper

@@ -1,0 +1,171 @@
+// A consumer warpgroup's product of 128 weight rows with one tile, at one width.
+#pragma once
+
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace moefuse::cuda::hopper {
+
+// A consumer thread's place in the block.
+struct Consumer {
+  const Gemm& gemm;
+  Pipeline pipeline;
+  int group;  // Which warpgroup.
+  int warp;   // Within it.
+  RingCursor stage;
+
+  // In place: which 64 of a stage's rows are this warpgroup's first or second MMA.
+  __device__ int row_group(int mma) const {
+    return gemm.weights.gated ? 2 * mma + group : 2 * group + mma;
+  }
+
+  __device__ void wait_for_stage() const {
+    wait(pipeline.stage_full(stage.index), stage.parity);
+    if (gemm.knobs & 8) fence_async_proxy();  // The input arrived by ordinary asynchronous copies.
+  }
+
+  // Moves on, and returns the barrier that frees the stage left behind.
+  __device__ std::uint32_t next_stage() {
+    const std::uint32_t free = pipeline.stage_free(stage.index);
+    stage.advance(pipeline.geometry.stages);
+    return free;
+  }
+
+  __device__ std::uint32_t input_operand() const {
+    return Pipeline::address(pipeline.input(stage.index)) / 16 & 0x3FFF;
+  }
+  __device__ std::uint32_t weight_operand(int mma) const {
+    const int offset = pipeline.weights(stage.index) + row_group(mma) * 64 * kStepBytes;
+    return Pipeline::address(offset) / 16 & 0x3FFF;
+  }
+};
+
+// BF16 straight from shared memory. One step's MMAs stay in flight while the next is issued.
+template <typename Policy, int kWidth>
+__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+  std::uint32_t previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
+    const std::uint32_t input = self.input_operand();
+    const std::uint32_t weights[] = {self.weight_operand(0), self.weight_operand(1)};
+    self.wait_for_stage();
+    begin_mmas();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Wgmma<kWidth>::bf16(sums[i % 2], weights[i % 2] + i / 2 * 2, input + i / 2 * 2, true);
+    }
+    commit_mmas();
+    wait_for_mmas<1>();
+    if (step > 0) arrive_as_warp(previous);
+    previous = self.next_stage();
+  }
+  wait_for_mmas<0>();
+  pin<kWidth>(sums[0]);
+  pin<kWidth>(sums[1]);
+  arrive_as_warp(previous);
+}
+
+// Packed weights from registers. One slab is decoded while the one before it multiplies.
+//
+// No MMA is in flight where the loop goes round. If one were, ptxas would reserve its fragments
+// throughout the kernel, for every width at once, and then serialise for want of registers.
+template <Packed Policy, int kWidth>
+__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+  const ScaleLayout layout = self.gemm.weights.layout;
+  const int unit_offset = (4 * self.group + self.warp) * chunk_bytes<Policy>(layout);
+  const auto load = [&](int slab) {
+    const int offset = self.pipeline.weights(self.stage.index) + unit_offset;
+    return Policy::load(wgmma_shared + offset, slab, threadIdx.x % 32, layout);
+  };
+  const auto multiply = [&](const Slab& slab, std::uint32_t input) {
+    begin_mmas();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Wgmma<kWidth>::bf16(sums[i % 2], slab.fragment[i], input + i / 2 * 2, true);
+    }
+    commit_mmas();
+  };
+
+  self.wait_for_stage();
+  Slab first = Policy::decode(load(0), layout);
+#pragma unroll 1
+  for (int left = self.pipeline.geometry.steps - 1; left >= 0; --left) {
+    const std::uint32_t input = self.input_operand();
+    const auto second = load(1);
+    multiply(first, input);
+    multiply(Policy::decode(second, layout), input + 4);
+    const std::uint32_t free = self.next_stage();
+    if (left > 0) {
+      self.wait_for_stage();
+      const auto next = load(0);
+      wait_for_mmas<1>();
+      first = Policy::decode(next, layout);
+    }
+    wait_for_mmas<0>();
+    arrive_as_warp(free);
+  }
+  pin<kWidth>(sums[0]);
+  pin<kWidth>(sums[1]);
+}
+
+// FP8 MMAs accumulate with fewer bits than FP32, so each step's sum is added to a true FP32 one,
+// and block scales ride on that addition. The other warpgroup multiplies meanwhile.
+template <Fp8Operands Policy, int kWidth>
+__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+#pragma unroll 1
+  for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
+    const std::uint32_t input = self.input_operand();
+    const auto* scales =
+        reinterpret_cast<const float*>(wgmma_shared + self.pipeline.scales(self.stage.index));
+    self.wait_for_stage();
+#pragma unroll
+    for (int mma = 0; mma < 2; ++mma) {
+      const std::uint32_t weights = self.weight_operand(mma);
+      // Returns at once. The branch stops ptxas from starting these MMAs in a second set of
+      // registers, for which there is no room.
+      if (mma == 1) wait(self.pipeline.stage_full(self.stage.index), self.stage.parity);
+      Sums partial = {};
+      begin_mmas();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) Wgmma<kWidth>::fp8(partial, weights + 2 * i, input + 2 * i, i > 0);
+      commit_mmas();
+      float strip_scale = 1.0F;
+      if constexpr (Policy::kBlockScaled) {
+        strip_scale = scales[kMaxFp8TileTokens + 4 * self.row_group(mma) + self.warp];
+      }
+      wait_for_mmas<0>();
+      pin<kWidth>(partial);
+      if (!Policy::kBlockScaled && mma == 1) arrive_as_warp(self.next_stage());
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; i += 4) {
+        float2 scale{1.0F, 1.0F};
+        if constexpr (Policy::kBlockScaled) {
+          scale = reinterpret_cast<const float2*>(scales)[i + threadIdx.x % 4];
+          scale = {scale.x * strip_scale, scale.y * strip_scale};
+        }
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          sums[mma][i + j] += partial[i + j] * (j % 2 == 0 ? scale.x : scale.y);
+        }
+      }
+      pin<kWidth>(sums[mma]);
+    }
+    if (Policy::kBlockScaled) arrive_as_warp(self.next_stage());
+  }
+}
+
+// Calls `body` with a run-time index in [kFirst, kEnd) as a constant. Registers have no run-time
+// index, so this is how a loop that is not unrolled reaches the sums.
+template <int kFirst, int kEnd, typename Body>
+__device__ __forceinline__ void with_constant(int index, const Body& body) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kEnd - kFirst == 1) {
+    body(std::integral_constant<int, kFirst>{});
+  } else if (index < kMiddle) {
+    with_constant<kFirst, kMiddle>(index, body);
+  } else {
+    with_constant<kMiddle, kEnd>(index, body);
+  }
+}
+
+}  // namespace moefuse::cuda::hopper

@@ -1,0 +1,105 @@
+// The shared memory and barriers through which the wgmma kernel's warps hand work to each other.
+#pragma once
+
+#include "cuda/hopper/geometry.h"
+#include "cuda/hopper/ptx.cuh"
+
+namespace moefuse::cuda::hopper {
+
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kGatherWarps = 3;
+inline constexpr int kGatherThreads = 32 * kGatherWarps;
+inline constexpr int kTaskSlots = 2;
+
+template <typename Policy>
+inline constexpr int kMaxWidth = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+
+struct alignas(16) TaskSlot {
+  // From the scheduler.
+  int expert;
+  int first_row;
+  int rows;  // 0: there are no more tasks.
+  int first_block;
+  int end_block;
+  // From the gathering warps, for the epilogue.
+  float expert_scales[2];
+  ActivationParams activation;
+  int pairs[kMaxTileTokens];
+  float factors[kMaxTileTokens];
+};
+
+struct Control {
+  std::uint64_t stage_full[kMaxStages];
+  std::uint64_t stage_free[kMaxStages];
+  std::uint64_t task_posted[kTaskSlots];
+  std::uint64_t task_described[kTaskSlots];
+  std::uint64_t task_free[kTaskSlots];
+  std::uint64_t epilogue_turn[2];
+  TaskSlot tasks[kTaskSlots];
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+// A place in a ring of barriers.
+struct RingCursor {
+  int index = 0;
+  std::uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance(int size) {
+    if (++index < size) return;
+    index = 0;
+    parity ^= 1;
+  }
+};
+
+extern __shared__ __align__(1024) std::uint8_t wgmma_shared[];
+
+// Offsets into wgmma_shared, and the barriers' addresses.
+struct Pipeline {
+  const Geometry& geometry;
+
+  __device__ Control& control() const {
+    return *reinterpret_cast<Control*>(wgmma_shared + geometry.staging_offset + kStagingBytes);
+  }
+  __device__ static std::uint32_t address(int offset) {
+    return shared_address(wgmma_shared) + offset;
+  }
+
+  __device__ int input(int stage) const { return stage * geometry.input_bytes; }
+  __device__ int weights(int stage) const {
+    return geometry.weights_offset + stage * geometry.weight_bytes;
+  }
+  // One for each token, then one for each strip in the order of the stage's weights.
+  __device__ int scales(int stage) const {
+    return geometry.scales_offset + stage * 4 * kStageScales;
+  }
+
+  __device__ std::uint32_t stage_full(int i) const { return at(control().stage_full, i); }
+  __device__ std::uint32_t stage_free(int i) const { return at(control().stage_free, i); }
+  __device__ std::uint32_t task_posted(int i) const { return at(control().task_posted, i); }
+  __device__ std::uint32_t task_described(int i) const { return at(control().task_described, i); }
+  __device__ std::uint32_t task_free(int i) const { return at(control().task_free, i); }
+  __device__ std::uint32_t epilogue_turn(int i) const { return at(control().epilogue_turn, i); }
+
+  __device__ void init() const {
+    const int i = threadIdx.x;
+    if (i < kMaxStages) {
+      init_barrier(stage_full(i), 1 + kGatherThreads);
+      init_barrier(stage_free(i), kConsumerWarps);
+    }
+    if (i < kTaskSlots) {
+      init_barrier(task_posted(i), 1);
+      init_barrier(task_described(i), kGatherWarps);
+      init_barrier(task_free(i), kConsumerWarps);
+    }
+    if (i < 2) init_barrier(epilogue_turn(i), kConsumerWarps / 2);
+    fence_async_proxy();
+    __syncthreads();
+  }
+
+ private:
+  __device__ static std::uint32_t at(const std::uint64_t* barriers, int i) {
+    return shared_address(barriers) + 8 * i;
+  }
+};
+
+}  // namespace moefuse::cuda::hopper

@@ -1,0 +1,13 @@
+// Fills a GEMM's packed weights and tables from the caller's tensors, with no scratch memory.
+#pragma once
+
+#include "cuda/gemm.h"
+#include "formats/matrix.h"
+
+namespace moefuse::cuda {
+
+// Without gating, `second` is `first` again.
+void pack(const GemmWeights& target, const Projection& first, const Projection& second,
+          Stream stream);
+
+}  // namespace moefuse::cuda

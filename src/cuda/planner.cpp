@@ -1,0 +1,112 @@
+#include "cuda/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/hopper/geometry.h"
+#include "cuda/portable/geometry.h"
+
+namespace moefuse::cuda {
+namespace {
+
+int capped(const PassShape& shape, int width) {
+  return shape.chunk_size > 0 ? std::min(width, shape.chunk_size) : width;
+}
+
+}  // namespace
+
+Planner::Planner(const LayerSpec& spec, const GemmWeights& gemm1, const GemmWeights& gemm2,
+                 const GpuLimits& limits, bool has_wgmma)
+    : gemms_{gemm1, gemm2},
+      limits_(limits),
+      num_experts_(spec.num_experts),
+      routed_experts_(spec.routed_experts),
+      shared_experts_(spec.shared_experts),
+      widest_(has_wgmma ? std::min(hopper::max_tile_tokens(gemm1.policy),
+                                   hopper::max_tile_tokens(gemm2.policy))
+                        : 0),
+      batch_invariant_(spec.batch_invariant) {}
+
+int Planner::expected_tiles(int tokens, int top_k, int tile_tokens) const {
+  const double share = std::min(1.0, static_cast<double>(top_k) / num_experts_);
+  const double active = 1 - std::pow(1 - share, tokens);
+  const double tiles = std::max(active, tokens * share / tile_tokens + active / 2);
+  const double routed = routed_experts_ * (tokens <= tile_tokens ? active : tiles);
+  return std::max(1, static_cast<int>(std::lround(routed)) +
+                         shared_experts_ * ceil_div(tokens, tile_tokens));
+}
+
+bool Planner::fits(const GemmWeights& weights, int tile_tokens, int split) const {
+  const portable::Geometry geometry = portable::geometry_of(weights, tile_tokens, split, limits_);
+  const bool has_work_for_all = split == 1 || geometry.slices >= split;
+  return geometry.stages >= 2 && has_work_for_all;
+}
+
+// The cost is the steps of the busiest block, with a task's epilogue counted as part of a step.
+int Planner::best_split(const GemmWeights& weights, int tile_tokens, int tiles) const {
+  constexpr double kEpilogueSteps = 0.3;
+  int best = 1;
+  double least = INFINITY;
+  for (int split = 1; split <= portable::kWarps && fits(weights, tile_tokens, split); split *= 2) {
+    const portable::Geometry geometry = portable::geometry_of(weights, tile_tokens, split, limits_);
+    const double tasks = static_cast<double>(tiles) * geometry.parts;
+    const double rounds = tasks <= limits_.multiprocessors ? 1 : tasks / limits_.multiprocessors + 1;
+    const double crowding = geometry.blocks_per_multiprocessor == 1 ? 1.3 : 1;
+    const double cost = rounds * (geometry.steps + kEpilogueSteps) * crowding;
+    if (cost < least) {
+      least = cost;
+      best = split;
+    }
+  }
+  return best;
+}
+
+Tactic Planner::wgmma_tactic(const PassShape& shape, int width) const {
+  return {Kernel::kWgmma,
+          capped(shape, std::min(width, round_up(shape.tokens, hopper::kWidthStep)))};
+}
+
+Tactic Planner::mma_tactic(const PassShape& shape, int width) const {
+  Tactic tactic{Kernel::kMma, capped(shape, std::min(width, shape.tokens))};
+  if (!batch_invariant_) {
+    const int tiles = expected_tiles(shape.tokens, shape.top_k, tactic.tile_tokens);
+    tactic.gemm1_split = best_split(gemms_[0], tactic.tile_tokens, tiles);
+    tactic.gemm2_split = best_split(gemms_[1], tactic.tile_tokens, tiles);
+  }
+  return tactic;
+}
+
+// A batch-invariant layer keeps to one kernel without splits, whose order of summation is the same
+// at every width.
+Tactic Planner::choose(const PassShape& shape) const {
+  const double load = static_cast<double>(shape.tokens) * shape.top_k / num_experts_;
+  if (widest_ > 0 && (batch_invariant_ || load > 4)) return wgmma_tactic(shape, widest_);
+  return mma_tactic(shape, load <= 4 ? 8 : load <= 10 ? 16 : load <= 28 ? 32 : portable::kMaxTileTokens);
+}
+
+std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
+  std::vector<Tactic> tactics{choose(shape)};
+  const auto add = [&](const Tactic& tactic) {
+    if (std::ranges::find(tactics, tactic) == tactics.end()) tactics.push_back(tactic);
+  };
+  if (widest_ > 0) {
+    for (const int width : {widest_, 128, 64, 32}) add(wgmma_tactic(shape, width));
+    if (batch_invariant_) return tactics;
+  }
+  for (const int width : {8, 16, 32, portable::kMaxTileTokens}) add(mma_tactic(shape, width));
+  if (batch_invariant_) return tactics;
+
+  // Each GEMM's other splits, at the width that suits the load.
+  const Tactic base = tactics[0].kernel == Kernel::kMma ? tactics[0] : mma_tactic(shape, 16);
+  for (int split = 1; split <= portable::kWarps; split *= 2) {
+    if (fits(gemms_[0], base.tile_tokens, split)) {
+      add({base.kernel, base.tile_tokens, split, base.gemm2_split});
+    }
+    if (fits(gemms_[1], base.tile_tokens, split)) {
+      add({base.kernel, base.tile_tokens, base.gemm1_split, split});
+    }
+  }
+  return tactics;
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,42 @@
+// Chooses kernels and tiles from shapes alone. Plain C++, so that it is tested without a GPU.
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "cuda/gemm.h"
+
+namespace moefuse::cuda {
+
+// Pairs of the same token never share an expert in practice, so one token needs no sort.
+constexpr bool needs_sort(int tokens, const Tactic& tactic) {
+  return tokens > 1 || tactic.kernel != Kernel::kMma;
+}
+
+class Planner {
+ public:
+  Planner(const LayerSpec& spec, const GemmWeights& gemm1, const GemmWeights& gemm2,
+          const GpuLimits& limits, bool has_wgmma);
+
+  [[nodiscard]] Tactic choose(const PassShape& shape) const;
+  [[nodiscard]] std::vector<Tactic> candidates(const PassShape& shape) const;
+
+  // How many tiles a pass has if routing is uniform. At least one.
+  [[nodiscard]] int expected_tiles(int tokens, int top_k, int tile_tokens) const;
+
+ private:
+  [[nodiscard]] Tactic wgmma_tactic(const PassShape& shape, int width) const;
+  [[nodiscard]] Tactic mma_tactic(const PassShape& shape, int width) const;
+  [[nodiscard]] bool fits(const GemmWeights& weights, int tile_tokens, int split) const;
+  [[nodiscard]] int best_split(const GemmWeights& weights, int tile_tokens, int tiles) const;
+
+  GemmWeights gemms_[2];
+  GpuLimits limits_;
+  int num_experts_;
+  int routed_experts_;
+  int shared_experts_;
+  int widest_;  // Of the wgmma kernel's tiles; 0 if there is no such kernel.
+  bool batch_invariant_;
+};
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,15 @@
+// The mma.sync GEMM: every batch size on GPUs without wgmma, and few rows per expert on Hopper.
+#pragma once
+
+#include "cuda/gemm.h"
+#include "cuda/launch.cuh"
+#include "cuda/portable/geometry.h"
+
+namespace moefuse::cuda::portable {
+
+// Once for each policy and device, before the first launch.
+void configure(PolicyId policy, const GpuLimits& limits);
+
+void launch_gemm(const Gemm& gemm, int split, const GpuLimits& limits, const Queue& queue);
+
+}  // namespace moefuse::cuda::portable

@@ -1,0 +1,70 @@
+// How the mma.sync kernel cuts up a GEMM and its shared memory.
+//
+// A block has eight warps. `split` of them share a unit of weights and take its depth in turns, so
+// a task covers 8 / split units of one tile. A stage holds one step for every warp:
+//
+//   [warp] weights    [split][tile_tokens] input    block scales: [warp][2], [split][tile_tokens]
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/gemm.h"
+
+namespace moefuse::cuda::portable {
+
+inline constexpr int kWarps = 8;
+inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kGroupTokens = 8;  // The width of one MMA.
+inline constexpr int kMaxTileTokens = 64;
+inline constexpr int kMaxStages = 6;
+inline constexpr int kTaskTableBytes = 3072;
+
+// Input bytes of one token in one step. Four-bit weights take two chunks, to spread a step's
+// fixed cost over as many bytes of weights as the other formats have.
+template <typename Policy>
+inline constexpr int kStepBytes = 128;
+template <Packed Policy>
+inline constexpr int kStepBytes<Policy> = Policy::kCodeBytes == 1024 ? 256 : 128;
+
+// The widest tiles need more registers than two blocks can have.
+constexpr int resident_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
+
+struct Geometry {
+  int split_log2 = 0;
+  int parts = 0;  // Tasks in a tile.
+  int slices = 0;  // Warps' steps along the depth.
+  int steps = 0;  // Stages in a task.
+  int warp_bytes = 0;
+  int scales_offset = 0;
+  int stage_bytes = 0;
+  int stages = 0;  // Under 2: the shape does not fit.
+  int blocks_per_multiprocessor = 0;
+};
+
+inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int split,
+                            const GpuLimits& limits, int most_blocks = 2) {
+  return with_policy(weights.policy, [&]<typename Policy>(Policy) {
+    constexpr int kBytes = kStepBytes<Policy>;
+    Geometry geometry;
+    geometry.split_log2 = __builtin_ctz(split);
+    geometry.parts = ceil_div(weights.units(), kWarps / split);
+    geometry.slices = ceil_div(input_row_bytes(weights), kBytes);
+    geometry.steps = ceil_div(geometry.slices, split);
+    geometry.warp_bytes = Packed<Policy> ? weights.chunk_bytes * (kBytes / 128) : 32 * kBytes;
+    geometry.scales_offset = kWarps * geometry.warp_bytes + split * tile_tokens * kBytes;
+    const int scale_bytes = BlockScaled<Policy> ? 4 * (2 * kWarps + split * tile_tokens) : 0;
+    geometry.stage_bytes = round_up(geometry.scales_offset + scale_bytes, 128);
+
+    constexpr int kReservedPerBlock = 1024;
+    for (int blocks = std::min(most_blocks, resident_blocks(tile_tokens)); blocks >= 1 && geometry.stages < 2; --blocks) {
+      const int budget =
+          std::min(limits.shared_bytes_per_block,
+                   limits.shared_bytes_per_multiprocessor / blocks - kReservedPerBlock);
+      geometry.stages = std::min(kMaxStages, (budget - kTaskTableBytes) / geometry.stage_bytes);
+      geometry.blocks_per_multiprocessor = blocks;
+    }
+    return geometry;
+  });
+}
+
+}  // namespace moefuse::cuda::portable

@@ -1,0 +1,156 @@
+// One warp's step in the mma.sync kernel: how its weights reach shared memory, and the product.
+#pragma once
+
+#include "cuda/portable/geometry.h"
+#include "cuda/ptx.cuh"
+
+namespace moefuse::cuda::portable {
+
+// [strip][group of 8 tokens]: (row g, token 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+template <int kGroups>
+using Sums = float[2][kGroups][4];
+
+struct WeightStep {
+  int expert;
+  int unit;
+  int slice;  // Which kStepBytes of the input row.
+  std::uint64_t cache_policy;
+};
+
+template <Packed Policy>
+__device__ __forceinline__ void copy_weights(const GemmWeights& weights, const WeightStep& step,
+                                             std::uint32_t to, std::uint32_t /*scales_to*/) {
+  constexpr int kChunks = kStepBytes<Policy> / 128;
+  const int lane_offset = threadIdx.x % 32 * 16;
+  const int chunk = chunk_bytes<Policy>(weights.layout);
+  const int offset = step.slice * kChunks * chunk + lane_offset;
+  const int end = static_cast<int>(weights.row_stride[0]);
+  const std::uint8_t* from = weights.data[0] + step.expert * weights.expert_stride[0] +
+                             std::int64_t{step.unit} * end + offset;
+  // A chunk past the end becomes zeros, which every codec decodes to zeros.
+#pragma unroll
+  for (int i = 0; i < kChunks * (Policy::kCodeBytes + 512); i += 512) {
+    if (i < kChunks * Policy::kCodeBytes || i + lane_offset < kChunks * chunk) {
+      copy_weights_async(to + i + lane_offset, from + i, offset + i < end, step.cache_policy);
+    }
+  }
+}
+
+template <typename Policy>
+__device__ __forceinline__ void copy_weights(const GemmWeights& weights, const WeightStep& step,
+                                             std::uint32_t to, std::uint32_t scales_to) {
+  const int lane = threadIdx.x % 32;
+  const int offset = step.slice * 128 + lane % 8 * 16;
+  const bool present = offset < weights.depth * (Policy::kFp8 ? 1 : 2);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int strip = weights.gated ? step.unit : min(2 * step.unit + half, weights.strips() - 1);
+    const std::int64_t stride = weights.row_stride[half];
+    const std::uint8_t* from = weights.data[half] + step.expert * weights.expert_stride[half] +
+                               (strip * kStripRows + lane / 8) * stride + offset;
+#pragma unroll
+    for (int row = 0; row < kStripRows; row += 4) {
+      copy_weights_async(to + swizzled(half * kStripRows + row + lane / 8, lane % 8, 128),
+                         from + row * stride, present, step.cache_policy);
+    }
+    if (Policy::kBlockScaled && lane == 0) {
+      copy_word_async(scales_to + 4 * half,
+                      weights.scales_of(step.expert, weights.gated ? half : 0, strip) + step.slice);
+    }
+  }
+}
+
+// A warp's view of a full stage.
+struct StepOperands {
+  const std::uint8_t* weights;
+  std::uint32_t input;
+  const float* strip_scales;
+  const float* token_scales;
+  int rows;
+
+  // 64 bytes of eight tokens. Missing tokens repeat the last one, and their sums are dropped.
+  template <typename Policy>
+  __device__ __forceinline__ void load_input(std::uint32_t (&to)[4], int group, int part) const {
+    const int lane = threadIdx.x % 32;
+    const int row = min(group * kGroupTokens + lane % 8, rows - 1);
+    load_matrices(to, input + swizzled(row, part * 4 + lane / 8, kStepBytes<Policy>));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has(int group) const {
+    return group == 0 || group * kGroupTokens < rows;
+  }
+
+  // 32 bytes of a strip of in-place weights.
+  __device__ __forceinline__ void load_strip(std::uint32_t (&to)[4], int strip, int part) const {
+    const int lane = threadIdx.x % 32;
+    load_matrices(to, shared_address(weights) +
+                          swizzled(strip * kStripRows + lane % 16, part * 2 + lane / 16, 128));
+  }
+};
+
+template <typename Policy, int kGroups>
+__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
+                                              Sums<kGroups>& sums) {
+#pragma unroll
+  for (int part = 0; part < kStepBytes<Policy> / 64; ++part) {
+    Slab slab;
+    if constexpr (Packed<Policy>) {
+      const std::uint8_t* chunk = step.weights + part / 2 * chunk_bytes<Policy>(layout);
+      slab = Policy::decode(Policy::load(chunk, part % 2, threadIdx.x % 32, layout), layout);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) step.load_strip(slab.fragment[i], i % 2, part * 2 + i / 2);
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (kGroups > 2 && group % 2 == 0 && !step.has(group)) break;
+      std::uint32_t input[4];
+      step.load_input<Policy>(input, group, part);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        mma_bf16(sums[i % 2][group], slab.fragment[i], input[i / 2 * 2], input[i / 2 * 2 + 1]);
+      }
+    }
+  }
+}
+
+// FP8 codes multiply exactly as FP16, which every GPU has. A lane's four adjacent codes stand for
+// columns 2t, 2t + 1, 2t + 8 and 2t + 9 in both operands, so the sum is the same.
+template <Fp8Operands Policy, int kGroups>
+__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout /*layout*/,
+                                              Sums<kGroups>& sums) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    if (!step.has(group)) break;
+    float partial[2][4] = {};
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      std::uint32_t input[4];
+      step.load_input<Policy>(input, group, part);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        std::uint32_t codes[4];
+        step.load_strip(codes, i % 2, part * 2 + i / 2);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const std::uint32_t wide[4] = {
+              widen_e4m3(codes[2 * j], 0), widen_e4m3(codes[2 * j + 1], 0),
+              widen_e4m3(codes[2 * j], 1), widen_e4m3(codes[2 * j + 1], 1)};
+          const std::uint32_t tokens = input[i / 2 * 2 + j];
+          mma_fp16(partial[i % 2], wide, widen_e4m3(tokens, 0), widen_e4m3(tokens, 1));
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float scale = kFp16Deficit * kFp16Deficit;
+      if constexpr (Policy::kBlockScaled) {
+        const int token = min(group * kGroupTokens + threadIdx.x % 4 * 2 + i % 2, step.rows - 1);
+        scale *= step.strip_scales[i / 4] * step.token_scales[token];
+      }
+      sums[i / 4][group][i % 4] += partial[i / 4][i % 4] * scale;
+    }
+  }
+}
+
+}  // namespace moefuse::cuda::portable

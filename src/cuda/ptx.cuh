@@ -1,0 +1,80 @@
+// Instructions that every supported GPU has.
+#pragma once
+
+#include <cstdint>
+
+namespace moefuse::cuda {
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Piece `piece` (16 bytes) of row `row`, where rows are permuted so that one piece of eight
+// successive rows covers all banks. For 128-byte rows this is the swizzle that wgmma and TMA use.
+__device__ __forceinline__ int swizzled(int row, int piece, int row_bytes) {
+  return row * row_bytes + ((piece ^ (row & 7)) << 4);
+}
+
+// An L2 policy for weights: those that no other tile reads should not displace activations.
+__device__ __forceinline__ std::uint64_t weight_cache_policy(bool shared) {
+  std::uint64_t keep;
+  std::uint64_t stream;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(keep));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(stream));
+  return shared ? keep : stream;
+}
+
+// Copies 16 bytes to shared memory, or zeros if `present` is false.
+__device__ __forceinline__ void copy_async(std::uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_weights_async(std::uint32_t to, const void* from, bool present,
+                                                   std::uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(present ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(std::uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` groups, up to kMost, are still in flight.
+template <int kMost>
+__device__ __forceinline__ void wait_for_copies(int pending) {
+  if (kMost == 0 || pending >= kMost) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  } else if constexpr (kMost > 0) {
+    wait_for_copies<kMost - 1>(pending);
+  }
+}
+
+// Four 8 x 16-byte matrices. Lanes 8m to 8m + 7 give the row addresses of matrix m.
+__device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], std::uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+#define MOEFUSE_DEFINE_MMA(name, type)                                                        \
+  __device__ __forceinline__ void name(float(&sums)[4], const std::uint32_t(&weights)[4],     \
+                                       std::uint32_t low, std::uint32_t high) {               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
+        : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low),       \
+          "r"(high));                                                                         \
+  }
+MOEFUSE_DEFINE_MMA(mma_bf16, "bf16")
+MOEFUSE_DEFINE_MMA(mma_fp16, "f16")
+#undef MOEFUSE_DEFINE_MMA
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,122 @@
+#include "cuda/weights.h"
+
+#include <string>
+
+#include "backend/arena.h"
+#include "cuda/pack.h"
+#include "moefuse/error.h"
+
+namespace moefuse::cuda {
+namespace {
+
+PolicyId policy_for(const Projection& projection, ActFormat activations) {
+  const Matrix& matrix = projection.weights;
+  switch (projection.format) {
+    case Format::kBf16:
+      return PolicyId::kBf16Rows;
+    case Format::kFp8Tensor:
+    case Format::kFp8Channel:
+      return activations == ActFormat::kFp8Tensor || activations == ActFormat::kFp8Token
+                 ? PolicyId::kFp8Rows
+                 : PolicyId::kScaledE4M3;
+    case Format::kFp8Block:
+      // A shard whose blocks straddle the activations' would change scale inside an MMA step.
+      return activations == ActFormat::kFp8Block && matrix.column_offset % kFp8BlockColumns == 0
+                 ? PolicyId::kFp8BlockRows
+                 : PolicyId::kScaledE4M3;
+    case Format::kMxfp8:
+      return PolicyId::kMxfp8;
+    case Format::kNvfp4:
+      return PolicyId::kNvfp4;
+    case Format::kMxfp4:
+      return PolicyId::kMxfp4;
+    case Format::kMxInt4:
+    case Format::kInt4:
+      break;
+  }
+  return matrix.block_columns == kSlabDepth && matrix.scale_dtype == DType::kBFloat16 &&
+                 matrix.zero_point == nullptr
+             ? PolicyId::kMxInt4
+             : PolicyId::kInt4;
+}
+
+// The kernels give one FP8 block scale to each 16 x 16 fragment.
+void require_whole_fragments(const Matrix& matrix) {
+  const int strip_span = kStripRows * matrix.row_step;
+  if (matrix.row_offset % strip_span == 0 && matrix.column_offset % 16 == 0) return;
+  throw UnsupportedError("block_offset is (" + std::to_string(matrix.row_offset) + ", " +
+                         std::to_string(matrix.column_offset) + "); the GPU needs multiples of (" +
+                         std::to_string(strip_span) + ", 16)");
+}
+
+bool has_row_terms(const Projection& projection) {
+  return projection.bias.data != nullptr || projection.format == Format::kFp8Channel;
+}
+
+}  // namespace
+
+DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
+                             const Projection* second) {
+  const Projection& other = second == nullptr ? first : *second;
+  const Matrix& matrix = first.weights;
+  if (first.format == Format::kFp8Block) {
+    require_whole_fragments(matrix);
+    require_whole_fragments(other.weights);
+  }
+  view_.policy = policy_for(first, spec.act_format);
+  // Where the halves differ, the other policy is the general one.
+  if (view_.policy == PolicyId::kMxInt4 || view_.policy == PolicyId::kFp8BlockRows) {
+    view_.policy = policy_for(other, spec.act_format);
+  }
+  view_.gated = second != nullptr;
+  view_.experts = matrix.experts;
+  view_.features = matrix.rows;
+  view_.depth = matrix.columns;
+  view_.layout = {
+      matrix.scale_dtype == other.weights.scale_dtype ? matrix.scale_dtype : DType::kFloat32,
+      matrix.zero_point != nullptr || other.weights.zero_point != nullptr,
+      matrix.block_columns == kSlabDepth};
+
+  with_policy(view_.policy, [&]<typename Policy>(Policy) {
+    if constexpr (Packed<Policy>) view_.chunk_bytes = chunk_bytes<Policy>(view_.layout);
+  });
+  for (int half = 0; half < 2; ++half) {
+    const Matrix& source = half == 0 ? matrix : other.weights;
+    if (is_packed(view_.policy)) {
+      view_.row_stride[half] = std::int64_t{ceil_div(view_.depth, kChunkDepth)} * view_.chunk_bytes;
+      view_.expert_stride[half] = view_.row_stride[half] * view_.units();
+    } else {
+      view_.data[half] = source.row_data(0, 0);
+      view_.row_stride[half] = source.row_bytes() * source.row_step;
+      view_.expert_stride[half] = source.row_bytes() * source.stored_rows;
+    }
+  }
+
+  const std::int64_t halves = std::int64_t{view_.experts} * view_.halves();
+  const auto lay_out = [&](Arena arena) {
+    if (is_packed(view_.policy)) {
+      view_.data[0] = arena.take<std::uint8_t>(view_.experts * view_.expert_stride[0]);
+    }
+    view_.expert_scales = arena.take<float>(std::int64_t{2} * view_.experts);
+    if (has_row_terms(first) || has_row_terms(other)) {
+      view_.row_terms = arena.take<RowTerms>(halves * view_.features);
+    }
+    if (view_.policy == PolicyId::kFp8BlockRows) {
+      view_.strip_scales = arena.take<float>(halves * view_.strips() * view_.depth_blocks());
+    }
+    return arena.size();
+  };
+  memory_ = spec.allocate(lay_out(Arena()), spec.device);
+  lay_out(Arena(memory_.get()));
+}
+
+void DeviceWeights::load(const Projection& first, const Projection* second, Stream stream) {
+  pack(view_, first, second == nullptr ? first : *second, stream);
+}
+
+void DeviceWeights::set_activation(ActivationKind kind, const ActivationParams* params) {
+  view_.activation = kind;
+  view_.activation_params = params;
+}
+
+}  // namespace moefuse::cuda

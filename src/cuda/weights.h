@@ -1,0 +1,26 @@
+// One GEMM's weights on the GPU: the choice of policy, and the copies and tables that it needs.
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "cuda/gemm.h"
+
+namespace moefuse::cuda {
+
+class DeviceWeights {
+ public:
+  // `second` is the up projection of a gated W1, and null otherwise. Nothing is loaded yet.
+  DeviceWeights(const LayerSpec& spec, const Projection& first, const Projection* second);
+
+  void load(const Projection& first, const Projection* second, Stream stream);
+
+  [[nodiscard]] const GemmWeights& view() const { return view_; }
+  void set_activation(ActivationKind kind, const ActivationParams* params);
+
+ private:
+  GemmWeights view_;
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace moefuse::cuda
