@@ -1,5 +1,6 @@
 """Random layers and inputs. Codes and scales are drawn directly, so no quantiser is involved."""
 
+import dataclasses
 import math
 
 import torch
@@ -181,3 +182,34 @@ class Captured:
 
 def same_bits(one, other):
     return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+def map_parts(weights, change):
+    """`weights`, with `change` applied to its data and to each of its scales."""
+    if isinstance(weights, torch.Tensor):
+        return change(weights)
+    names = ["data", "scale", "tensor_scale", "zero_point"]
+    parts = {name: change(part) for name in names if (part := getattr(weights, name)) is not None}
+    return dataclasses.replace(weights, **parts)
+
+
+def map_weights(arguments, change):
+    return arguments | {name: map_parts(w, change) for name, w in weights_of(arguments).items()}
+
+
+def weights_of(arguments):
+    return {
+        name: arguments[name] for name in ("w1", "w2", "w1_bias", "w2_bias") if name in arguments
+    }
+
+
+def select_experts(arguments, experts):
+    return map_weights(arguments, lambda part: part[experts])
+
+
+def guarded(tensor, offset=256):
+    """A copy of `tensor` with 0xFF on both sides, and the buffer that holds it."""
+    buffer = poisoned(offset + tensor.nbytes + 4096, torch.uint8, tensor.device)
+    inside = buffer[offset : offset + tensor.nbytes]
+    inside.copy_(tensor.contiguous().view(torch.uint8).flatten())
+    return inside.view(tensor.dtype).view(tensor.shape), buffer

@@ -1,10 +1,29 @@
 """Loads the compiled library. `lib.NAME` is the function that src/binding exports as NAME."""
 
+import importlib
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
-import tvm_ffi
+
+
+def _import_tvm_ffi() -> Any:
+    """Imports it without its shims for older torch.
+
+    They ask whether there is a GPU, which starts the driver and spoils it for forked children.
+    """
+    switch = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+    was_unset = switch not in os.environ
+    os.environ.setdefault(switch, "1")
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        if was_unset:
+            del os.environ[switch]
+
+
+tvm_ffi = _import_tvm_ffi()
 
 _PATH = Path(__file__).with_name("libmoefuse_binding.so")
 if not _PATH.exists():

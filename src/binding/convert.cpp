@@ -76,7 +76,7 @@ TensorView to_view(ffi::AnyView tensor, std::string_view name) {
 TensorView to_rows(ffi::AnyView tensor, std::string_view name) {
   if (tensor == nullptr) return {};
   const DLTensor& dense = dense_tensor(tensor, name);
-  if (dense.ndim == 0) throw ValueError(std::string(name) + " is a scalar; it must have rows");
+  if (dense.ndim == 0) return to_view(tensor, name);
   TensorView view = view_without_shape(dense, name);
   view.rank = 2;
   view.shape = {1, dense.shape[dense.ndim - 1]};

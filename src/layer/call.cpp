@@ -202,8 +202,9 @@ void MoE::run(const Call& call) const {
   }
   if (spec.device.type == DeviceType::kCpu) check_tensor_scale("x", call.x, call.stream);
   const int tokens = x.rows;
-  const int top_k = call.routes.ids.present() ? check_routes(layer, call, tokens)
-                                              : check_logits(layer, call, tokens);
+  const bool is_routed = call.routes.ids.present() || call.routes.weights.present();
+  const int top_k =
+      is_routed ? check_routes(layer, call, tokens) : check_logits(layer, call, tokens);
   const int slots = top_k + spec.shared_experts;
   check_outputs(layer, call, tokens, slots);
   check_workspace(layer, call, tokens, top_k);

@@ -122,8 +122,10 @@ std::vector<Section> read_sections(const Path& path, const Json& header) {
       Section& section = sections.emplace_back(Section{stored.at("layer")});
       for (const Json& entry : stored.at("results")) section.results.push_back(from_json(entry));
     }
-  } catch (const std::exception& error) {
+  } catch (const Json::parse_error& error) {
     require(std::ferror(file.get()) == 0, "read", path);
+    refuse(path, message("is damaged (not JSON at byte ", error.byte, ")"));
+  } catch (const std::exception& error) {
     refuse(path, message("is damaged (", error.what(), ")"));
   }
   for (const char* field : {"file_version", "moefuse", "device", "multiprocessors"}) {
