@@ -215,6 +215,40 @@ def test_settings_in_a_side_file(draft, same_block, tmp_path, folder, name):
     same_block(source.save(tmp_path), folder)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"experts": {"quant_algo": "FP8"}}},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {
+                "g": {"weights": {"type": "float", "num_bits": 8, "strategy": "tensor"}}
+            },
+        },
+    ],
+)
+def test_fp8_per_tensor_in_other_dialects(draft, same_block, tmp_path, settings):
+    source = draft("mixtral-modelopt-fp8")
+    source.config["quantization_config"] = settings
+    source.tensors = {name: torch.atleast_1d(tensor) for name, tensor in source.tensors.items()}
+    same_block(source.save(tmp_path), "mixtral-modelopt-fp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_fp8_block_scales_as_exponents(tmp_path, dtype):
+    floats, exponents = random_fp8_draft(256, 144, 2), random_fp8_draft(256, 144, 2)
+    for name, tensor in floats.tensors.items():
+        if name.endswith("scale_inv"):
+            power = tensor.log2().round()
+            tensor.copy_(2**power)
+            exponents.tensors[name] = (power + 127).to(torch.uint8).view(dtype)
+    x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))
+    expected = mf.load_block(floats.save(tmp_path / "floats"))(x)
+    assert torch.equal(mf.load_block(exponents.save(tmp_path / "exponents"))(x), expected)
+
+
 def test_gptq_v2_zero_points(draft, same_block, tmp_path):
     source = draft("mixtral-gptq")
     source.config["quantization_config"]["checkpoint_format"] = "gptq_v2"

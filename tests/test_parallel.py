@@ -47,16 +47,18 @@ def compare_block(path, group, **options):
         assert block(x[:0]).shape == x[:0].shape
 
 
-def compare_model(path, group):
+def compare_model(path):
     ids = expected_values(path.parents[1], path.name)["input_ids"]
     options = {"dtype": torch.float32, "progress": False}
     whole = mf.from_pretrained(path, **options)
     for scheme in SCHEMES:
-        model = mf.from_pretrained(path, parallel=scheme, group=group, **options)
-        mine = ids[dist.get_rank(group) :] if scheme == "expert_all_to_all" else ids
+        model = mf.from_pretrained(path, parallel=scheme, **options)
+        mine = ids[dist.get_rank() :] if scheme == "expert_all_to_all" else ids
         assert relative_error(model(mine).logits, whole(mine).logits) < LIMIT
-        steps = {"max_new_tokens": 2, "min_new_tokens": 2}
-        assert torch.equal(model.generate(mine, **steps), whole.generate(mine, **steps))
+        sharded = scheme == "expert_all_to_all"  # Then the ranks finish at different steps.
+        steps = dict.fromkeys(("max_new_tokens", "min_new_tokens"), len(mine) if sharded else 2)
+        generated = model.generate(mine, synced_gpus=sharded, **steps)
+        assert torch.equal(generated, whole.generate(mine, **steps))
 
 
 def run_rank(rank, checkpoints, scratch):
@@ -76,7 +78,7 @@ def run_rank(rank, checkpoints, scratch):
         for format in ("nvfp4", "fp8_block"):
             compare_block(checkpoints / "granitemoe-bf16", group, quantize=format)
         compare_block(checkpoints / "mixtral-modelopt-fp8", group, act_format="fp8_tensor")
-        compare_model(checkpoints / "gptoss-mxfp4", group)
+    compare_model(checkpoints / "gptoss-mxfp4")
 
     # Of four experts, the ranks hold 0 and 1, 2, and 3. Each has only those experts' files.
     x = expected_values(checkpoints.parent, "qwen3moe-awq")["moe_input"].float()
