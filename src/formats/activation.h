@@ -70,7 +70,8 @@ MOEFUSE_HD Real activate(Real gate, Real up, const ActivationParams& params) {
     const Real gate_ratio = low_gate / alpha;
     const Real up_ratio = low_up / beta;
 #endif
-    return alpha * std::tanh(gate_ratio) * sigmoid(low_gate) * beta * std::tanh(up_ratio);
+    using std::tanh;  // The CPU's vectors bring their own.
+    return alpha * tanh(gate_ratio) * sigmoid(low_gate) * beta * tanh(up_ratio);
   } else if constexpr (kKind == ActivationKind::kRelu2) {
     return at_least(gate, Real(0)) * at_least(gate, Real(0));
   } else if constexpr (kKind == ActivationKind::kRelu) {

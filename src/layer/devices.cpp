@@ -5,6 +5,7 @@
 #include <array>
 
 #include "backend/memory.h"
+#include "cpu/backend.h"
 #include "cuda/device.h"
 
 namespace moefuse {
@@ -55,7 +56,11 @@ std::vector<DeviceInfo> devices() {
 }
 
 std::vector<std::string> backends(Device device) {
-  if (device.type == DeviceType::kCpu) return {"reference"};
+  if (device.type == DeviceType::kCpu) {
+    std::vector<std::string> names = cpu::available_backends();
+    names.emplace_back("reference");
+    return names;
+  }
   const int capability = device_info(device).compute_capability;
   if (capability == 90) return {"hopper", "portable"};
   if (capability >= 80) return {"portable"};

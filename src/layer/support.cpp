@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "layer/checks.h"
 #include "moefuse/devices.h"
@@ -84,7 +85,8 @@ std::string choose_backend(const std::string& requested, Device device) {
   if (std::ranges::count(available, name) != 0) return name;
 
   const std::string_view source = requested.empty() ? "MOEFUSE_BACKEND" : "backend";
-  const std::vector<std::string> cpu_backends = backends({});
+  std::vector<std::string> cpu_backends = cpu::all_backends();
+  cpu_backends.emplace_back("reference");
   std::vector<std::string_view> known(kGpuBackends.begin(), kGpuBackends.end());
   known.insert(known.end(), cpu_backends.begin(), cpu_backends.end());
   const bool for_gpu = find_name(source, name, known) < kGpuBackends.size();
@@ -96,15 +98,16 @@ std::string choose_backend(const std::string& requested, Device device) {
                                  ", which runs: ", choices));
 }
 
-std::unique_ptr<Backend> make_backend([[maybe_unused]] const std::string& name,
-                                      const LayerSpec& spec, const ExpertWeights& weights,
+std::unique_ptr<Backend> make_backend(const std::string& name, const LayerSpec& spec,
+                                      const ExpertWeights& weights,
                                       [[maybe_unused]] Stream stream) {
 #ifdef MOEFUSE_WITH_CUDA
   if (spec.device.type == DeviceType::kCuda) {
     return cuda::make_backend(spec, weights, name == "portable", stream);
   }
 #endif
-  return reference::make_backend(spec, weights);
+  if (name == "reference") return reference::make_backend(spec, weights);
+  return cpu::make_backend(name, spec, weights);
 }
 
 }  // namespace moefuse

@@ -1,0 +1,358 @@
+// The one CPU kernel, over an instruction set `Isa`.
+//
+// A group's codes are multiplied as they are, in registers, and its scales then carry the partial
+// sums into FP32 totals. So no weight is ever rounded, and a token's result is the same whichever
+// tile, regime or thread computes it.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/isa/vectors.h"
+#include "cpu/kernel.h"
+
+namespace moefuse::cpu {
+namespace {
+
+constexpr int kCacheLine = 64;
+constexpr int kUnitColumns = 8;  // One trip of the inner loop: whole lines of every element.
+constexpr int kPrefetchBytes = 3072;
+
+// Where a tile finds its operands. Packed is the weights themselves, and Decoded a panel.
+template <typename Isa, Element kElement>
+struct Packed {
+  static constexpr int kLineBytes = 4 * Isa::kLanes;
+  static constexpr int kLineSteps = 32 / bits_per_element(kElement) / Isa::kStepColumns;
+  static constexpr int kUnitBytes =
+      kUnitColumns / Isa::kStepColumns / kLineSteps * Isa::kVectors * kLineBytes;
+
+  static typename Isa::Operand operand(const std::uint8_t* unit, int step, int vector) {
+    const int line = step / kLineSteps * Isa::kVectors + vector;
+    return Isa::template decode<kElement>(unit + line * kLineBytes, step % kLineSteps);
+  }
+};
+
+template <typename Isa>
+struct Decoded {
+  static constexpr int kLineBytes = 4 * Isa::kLanes;
+  static constexpr int kUnitBytes = kUnitColumns / Isa::kStepColumns * Isa::kVectors * kLineBytes;
+
+  static typename Isa::Operand operand(const std::uint8_t* unit, int step, int vector) {
+    return load<typename Isa::Operand>(unit + (step * Isa::kVectors + vector) * kLineBytes);
+  }
+};
+
+// One value for each row of a band.
+template <typename Isa>
+struct BandRow {
+  typename Isa::Floats vectors[Isa::kVectors];
+};
+
+template <typename Isa>
+[[gnu::always_inline]] inline BandRow<Isa> group_scales(ScaleKind kind,
+                                                        const std::uint8_t* header) {
+  using Floats = typename Isa::Floats;
+  BandRow<Isa> scales;
+  const auto read = [&](int vector_bytes, const auto& decode) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Isa::kVectors; ++v) scales.vectors[v] = decode(header + v * vector_bytes);
+  };
+  if (kind == ScaleKind::kFp32) {
+    read(4 * Isa::kLanes, [](const std::uint8_t* bytes) { return load<Floats>(bytes); });
+  } else if (kind == ScaleKind::kE4M3) {
+    read(Isa::kLanes, [](const std::uint8_t* bytes) { return Isa::load_e4m3(bytes); });
+  } else if (kind == ScaleKind::kE8M0) {
+    read(Isa::kLanes, [](const std::uint8_t* bytes) {
+      const auto least = typename Isa::Words{} + (1U << 22);  // 2^-127, for the byte 0.
+      const auto bits = Isa::load_bytes(bytes) << 23;
+      return same_bits<Floats>(bits < least ? least : bits);
+    });
+  } else if (kind == ScaleKind::kBf16) {
+    read(2 * Isa::kLanes, [](const std::uint8_t* bytes) {
+      return same_bits<Floats>(Isa::load_halves(bytes) << 16);
+    });
+  } else if (kind == ScaleKind::kFp16) {
+    read(2 * Isa::kLanes, [](const std::uint8_t* bytes) { return Isa::load_fp16(bytes); });
+  } else if (kind == ScaleKind::kTwoBlocks) {
+    read(sizeof(TwoBlocks), [](const std::uint8_t* bytes) {
+      static constexpr int kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      const auto blocks = load<TwoBlocks>(bytes);
+      return load<typename Isa::Ints>(kLaneNumbers) < static_cast<int>(blocks.lanes_in_first)
+                 ? splat<Isa>(blocks.first)
+                 : splat<Isa>(blocks.second);
+    });
+  } else {
+    read(0, [](const std::uint8_t* /*bytes*/) { return splat<Isa>(1.0F); });
+  }
+  return scales;
+}
+
+// Where the block of `size` columns that holds `column` ends, or else `end`.
+inline int block_end(const BandFormat& format, int column, int size, int end) {
+  const int boundary = column + size - ((column + format.column_offset) & (size - 1));
+  return boundary < end ? boundary : end;
+}
+
+// Columns [first_column, end_column) of a band, which are whole groups.
+struct Stretch {
+  const BandFormat* format;
+  const std::uint8_t* weights;
+  int first_column;
+  int end_column;
+};
+
+// Brings the next slab in from memory, a little in each trip, while this one is multiplied.
+struct Lookahead {
+  const std::uint8_t* next;
+  int lines_per_unit;
+};
+
+// Takes zero point * (sum of the group's inputs) from one token's sums.
+template <typename Isa>
+[[gnu::always_inline]] inline void subtract_zero_points(BandRow<Isa>& sums,
+                                                        const std::uint8_t* zero_points,
+                                                        const typename Isa::Input* inputs,
+                                                        int columns) {
+  typename Isa::Floats input_sum{};
+  for (int column = 0; column < columns; column += Isa::kStepColumns) {
+    input_sum = Isa::dot(input_sum, Isa::ones(), Isa::broadcast(inputs + column));
+  }
+#pragma GCC unroll 4
+  for (int v = 0; v < Isa::kVectors; ++v) {
+    const auto stored =
+        same_bits<typename Isa::Ints>(Isa::load_bytes(zero_points + v * Isa::kLanes));
+    const auto negated = __builtin_convertvector(128 - stored, typename Isa::Floats);
+    sums.vectors[v] = Isa::fma(negated, input_sum, sums.vectors[v]);
+  }
+}
+
+// The register tile: adds the stretch times `kTokens` inputs to their totals.
+template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
+[[gnu::noinline]] void multiply_tile(const Stretch& stretch, const void* const* input_rows,
+                                     BandRow<Isa>* totals, Lookahead& lookahead) {
+  constexpr bool kStreaming = !std::is_same_v<Source, Decoded<Isa>>;
+  const BandFormat format = *stretch.format;
+  const int end_column = stretch.end_column;
+  const std::uint8_t* weights = stretch.weights;
+  Lookahead ahead = lookahead;
+  const typename Isa::Input* inputs[kTokens];
+#pragma GCC unroll 8
+  for (int t = 0; t < kTokens; ++t) {
+    inputs[t] = static_cast<const typename Isa::Input*>(input_rows[t]);
+  }
+
+  for (std::int64_t column = stretch.first_column; column < end_column;) {
+    const int group_start = static_cast<int>(column);
+    const int group_end = block_end(format, group_start, format.group_columns, end_column);
+    const std::uint8_t* header = weights;
+    weights += format.header_bytes;
+    if constexpr (kStreaming) __builtin_prefetch(header + kPrefetchBytes);
+    BandRow<Isa> sums[kTokens] = {};
+    do {
+      if constexpr (kStreaming) {
+#pragma GCC unroll 16
+        for (int offset = 0; offset < Source::kUnitBytes; offset += kCacheLine) {
+          __builtin_prefetch(weights + kPrefetchBytes + offset);
+        }
+      } else {
+        for (int line = 0; line < ahead.lines_per_unit; ++line, ahead.next += kCacheLine) {
+          __builtin_prefetch(ahead.next, 0, 2);
+        }
+      }
+#pragma GCC unroll 8
+      for (int step = 0; step < kUnitColumns / Isa::kStepColumns; ++step) {
+        typename Isa::Operand operands[Isa::kVectors];
+#pragma GCC unroll 4
+        for (int v = 0; v < Isa::kVectors; ++v) operands[v] = Source::operand(weights, step, v);
+#pragma GCC unroll 8
+        for (int t = 0; t < kTokens; ++t) {
+          const auto input = Isa::broadcast(inputs[t] + column + step * Isa::kStepColumns);
+#pragma GCC unroll 4
+          for (int v = 0; v < Isa::kVectors; ++v) {
+            sums[t].vectors[v] = Isa::dot(sums[t].vectors[v], operands[v], input);
+          }
+        }
+      }
+      weights += Source::kUnitBytes;
+      column += kUnitColumns;
+    } while (column < group_end);
+
+    const BandRow<Isa> scales = group_scales<Isa>(format.scale_kind, header);
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t) {
+      if constexpr (kZeroPoints) {
+        subtract_zero_points<Isa>(sums[t], header + format.header_bytes - sizeof scales / 4,
+                                  inputs[t] + group_start, group_end - group_start);
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < Isa::kVectors; ++v) {
+        totals[t].vectors[v] =
+            Isa::fma(sums[t].vectors[v], scales.vectors[v], totals[t].vectors[v]);
+      }
+    }
+  }
+  lookahead = ahead;
+}
+
+// Runs the tile of `tokens`, which is at most kMost.
+template <typename Isa, typename Source, bool kZeroPoints, int kMost, typename... Args>
+void multiply_tile_of(int tokens, Args&&... args) {
+  if (tokens == kMost) {
+    multiply_tile<Isa, Source, kMost, kZeroPoints>(args...);
+  } else if constexpr (kMost > 1) {
+    multiply_tile_of<Isa, Source, kZeroPoints, kMost - 1>(tokens, args...);
+  }
+}
+
+// Writes a slab as a stream of plain operands with FP32 scales, and returns the slab's end.
+template <typename Isa, Element kElement>
+const std::uint8_t* decode_slab(const Stretch& slab, std::uint8_t* panel) {
+  constexpr int kBandRows = Isa::kVectors * Isa::kLanes;
+  const BandFormat format = *slab.format;
+  const int end_column = slab.end_column;
+  const std::uint8_t* weights = slab.weights;
+  for (int column = slab.first_column; column < end_column;) {
+    const BandRow<Isa> scales = group_scales<Isa>(format.scale_kind, weights);
+#pragma GCC unroll 4
+    for (int v = 0; v < Isa::kVectors; ++v, panel += 4 * Isa::kLanes)
+      store(panel, scales.vectors[v]);
+    weights += format.header_bytes;
+    if (format.zero_points) {
+      std::memcpy(panel, weights - kBandRows, kBandRows);
+      panel += kBandRows;
+    }
+    const int group_end = block_end(format, column, format.group_columns, end_column);
+    for (; column < group_end; column += kUnitColumns) {
+      constexpr int kSteps = kUnitColumns / Isa::kStepColumns;
+#pragma GCC unroll 4
+      for (int v = 0; v < Isa::kVectors; ++v) {
+        typename Isa::Operand operands[kSteps];
+#pragma GCC unroll 8
+        for (int step = 0; step < kSteps; ++step) {
+          operands[step] = Packed<Isa, kElement>::operand(weights, step, v);
+        }
+#pragma GCC unroll 8
+        for (int step = 0; step < kSteps; ++step) {
+          store(panel + (step * Isa::kVectors + v) * 4 * Isa::kLanes, operands[step]);
+        }
+      }
+      panel += Decoded<Isa>::kUnitBytes;
+      weights += Packed<Isa, kElement>::kUnitBytes;
+    }
+  }
+  return weights;
+}
+
+// Many tokens: each slab is decoded once, into the first-level cache, and serves every tile.
+template <typename Isa, Element kElement, bool kZeroPoints>
+void multiply_by_slabs(const BandTask& task, const std::uint8_t* weights, BandRow<Isa>* totals) {
+  constexpr int kUnits = kSlabColumns / kUnitColumns;
+  constexpr bool kAlreadyPlain = kElement == Element::kBf16 && Isa::kStepColumns == 2;
+  // A group has at least two units, and its header is smaller than two rows.
+  alignas(kCacheLine) std::uint8_t panel[kUnits * (Decoded<Isa>::kUnitBytes + sizeof *totals)];
+  const BandFormat& format = task.format;
+  BandFormat plain = format;
+  if constexpr (!kAlreadyPlain) {
+    plain.scale_kind = ScaleKind::kFp32;
+    plain.header_bytes = Isa::kVectors * Isa::kLanes * (kZeroPoints ? 5 : 4);
+  }
+  const int tiles = (task.tokens + Isa::kTileTokens - 1) / Isa::kTileTokens;
+  const int small_tile = task.tokens / tiles;
+  const int large_tiles = task.tokens % tiles;
+  const int slab_bytes = kUnits * Packed<Isa, kElement>::kUnitBytes +
+                         kSlabColumns / format.group_columns * format.header_bytes;
+  const int lines_per_unit = (slab_bytes - 1) / (kCacheLine * kUnits * tiles) + 1;
+
+  for (int column = 0; column < format.columns;) {
+    Stretch slab{&format, weights, column, block_end(format, column, kSlabColumns, format.columns)};
+    if constexpr (kAlreadyPlain) {
+      weights += (slab.end_column - column) / kUnitColumns * Decoded<Isa>::kUnitBytes;
+    } else {
+      weights = decode_slab<Isa, kElement>(slab, panel);
+      slab.weights = panel;
+    }
+    slab.format = &plain;
+    Lookahead lookahead{weights, lines_per_unit};
+    for (int tile = 0, token = 0; tile < tiles; ++tile) {
+      const int tokens = small_tile + (tile < large_tiles ? 1 : 0);
+      multiply_tile_of<Isa, Decoded<Isa>, kZeroPoints, Isa::kTileTokens>(
+          tokens, slab, task.inputs + token, totals + token, lookahead);
+      token += tokens;
+    }
+    column = slab.end_column;
+  }
+}
+
+template <typename Isa, Element kElement, bool kZeroPoints = false>
+void multiply_band(const BandTask& task, const std::uint8_t* weights, BandRow<Isa>* totals) {
+  if (task.tokens > Isa::kStreamTokens) {
+    return multiply_by_slabs<Isa, kElement, kZeroPoints>(task, weights, totals);
+  }
+  // Few tokens: weights go from memory to registers once, and are decoded there.
+  Lookahead unused{};
+  multiply_tile_of<Isa, Packed<Isa, kElement>, kZeroPoints, Isa::kStreamTokens>(
+      task.tokens, Stretch{&task.format, weights, 0, task.format.columns}, task.inputs, totals,
+      unused);
+}
+
+// Scales the totals, adds the bias, applies the activation and stores the band's outputs.
+template <typename Isa, ActivationKind kKind>
+void finish_band(const BandTask& task, const std::uint8_t* band_end, const BandRow<Isa>* totals,
+                 int first_output) {
+  using Floats = typename Isa::Floats;
+  constexpr bool kGated = is_gated(kKind);
+  constexpr int kOutputVectors = Isa::kVectors / (kGated ? 2 : 1);
+  const std::uint8_t* footer = band_end - sizeof *totals * (task.format.bias ? 2 : 1);
+  const auto multipliers = load<BandRow<Isa>>(footer);
+  const auto bias = task.format.bias ? load<BandRow<Isa>>(footer + sizeof *totals) : BandRow<Isa>{};
+  const ActivationParams params = task.params;
+  for (int t = 0; t < task.tokens; ++t) {
+    const auto projected = [&](int v) -> Floats {
+      return totals[t].vectors[v] * multipliers.vectors[v] * task.input_scales[t] + bias.vectors[v];
+    };
+    for (int v = 0; v < kOutputVectors; ++v) {
+      const int output = first_output + v * Isa::kLanes;
+      if (output >= task.end_output) break;
+      const Reals<Isa> result = activate<kKind, Reals<Isa>>(
+          projected(v), kGated ? projected(v + kOutputVectors) : Floats{}, params);
+      const auto rounded = round_to_high_half<Isa>(result.lanes);
+      if (task.feeds_gemm && Isa::kStepColumns == 1) {
+        store(static_cast<float*>(task.outputs[t]) + output, rounded);
+      } else {
+        Isa::store_halves(static_cast<std::uint16_t*>(task.outputs[t]) + output, rounded >> 16);
+      }
+    }
+  }
+}
+
+template <typename Isa>
+void run_bands(const BandTask& task) {
+  const BandFormat& format = task.format;
+  const int band_outputs = Isa::kVectors * Isa::kLanes / (task.gated ? 2 : 1);
+  BandRow<Isa> totals[kMaxTileTokens];
+  const std::uint8_t* weights = task.weights;
+  for (int output = task.first_output; output < task.end_output; output += band_outputs) {
+    std::memset(totals, 0, task.tokens * sizeof *totals);
+    if (format.element == Element::kBf16) {
+      multiply_band<Isa, Element::kBf16>(task, weights, totals);
+    } else if (format.element == Element::kE4M3) {
+      multiply_band<Isa, Element::kE4M3>(task, weights, totals);
+    } else if (format.element == Element::kE2M1) {
+      multiply_band<Isa, Element::kE2M1>(task, weights, totals);
+    } else if (format.zero_points) {
+      multiply_band<Isa, Element::kInt4, true>(task, weights, totals);
+    } else {
+      multiply_band<Isa, Element::kInt4>(task, weights, totals);
+    }
+    weights += format.band_bytes;
+    with_activation(task.activation, [&](auto kind) {
+      finish_band<Isa, decltype(kind)::value>(task, weights, totals, output);
+    });
+  }
+}
+
+template <typename Isa>
+constexpr BandKernel kKernelFor = {{Isa::kLanes, Isa::kVectors, Isa::kStepColumns == 2},
+                                   run_bands<Isa>};
+
+}  // namespace
+}  // namespace moefuse::cpu

@@ -1,0 +1,219 @@
+#include "cpu/packing.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "backend/parallel.h"
+
+namespace moefuse::cpu {
+namespace {
+
+constexpr std::size_t kHugePage = 2 << 20;
+constexpr std::size_t kPrefetchRoom = 64 << 10;  // Keeps the kernels' prefetch addresses valid.
+
+ScaleKind scale_kind_of(const Projection& projection) {
+  const Matrix& weights = projection.weights;
+  if (weights.scale == nullptr || projection.format == Format::kFp8Channel) return ScaleKind::kNone;
+  if (projection.format == Format::kFp8Block) return ScaleKind::kTwoBlocks;
+  switch (weights.scale_dtype) {
+    case DType::kFloat8E8M0:
+      return ScaleKind::kE8M0;
+    case DType::kFloat8E4M3:
+      return ScaleKind::kE4M3;
+    case DType::kBFloat16:
+      return ScaleKind::kBf16;
+    case DType::kFloat16:
+      return ScaleKind::kFp16;
+    default:
+      return ScaleKind::kFp32;
+  }
+}
+
+// Of one row's scale, where each row has its own.
+int scale_size(ScaleKind kind) {
+  if (kind == ScaleKind::kE8M0 || kind == ScaleKind::kE4M3) return 1;
+  if (kind == ScaleKind::kBf16 || kind == ScaleKind::kFp16) return 2;
+  return kind == ScaleKind::kFp32 ? 4 : 0;
+}
+
+BandFormat band_format(const Geometry& geometry, const Projection& projection) {
+  const Matrix& weights = projection.weights;
+  const int rows = geometry.vectors * geometry.lanes;
+  const ScaleKind kind = scale_kind_of(projection);
+  const bool zero_points = weights.zero_point != nullptr;
+  const bool bias = projection.bias.data != nullptr;
+  const int group = kind == ScaleKind::kNone ? kSlabColumns : weights.block_columns;
+  const int header = kind == ScaleKind::kTwoBlocks
+                         ? geometry.vectors * static_cast<int>(sizeof(TwoBlocks))
+                         : rows * (scale_size(kind) + (zero_points ? 1 : 0));
+  const std::int64_t groups = ceil_div(weights.columns + weights.column_offset, group);
+  return {.element = weights.element,
+          .scale_kind = kind,
+          .zero_points = zero_points,
+          .bias = bias,
+          .columns = weights.columns,
+          .group_columns = group,
+          .column_offset = weights.column_offset,
+          .header_bytes = header,
+          .band_bytes = groups * header + rows * (weights.row_bytes() + (bias ? 8 : 4))};
+}
+
+// Moves eight four-bit codes, lowest first, from 0 1 2 3 4 5 6 7 to 0 2 4 6 1 3 5 7.
+std::uint32_t evens_then_odds(std::uint32_t codes) {
+  const auto swap_bits = [&](std::uint32_t mask, int distance) {
+    const std::uint32_t difference = (codes ^ (codes >> distance)) & mask;
+    codes ^= difference | difference << distance;
+  };
+  swap_bits(0x00F000F0U, 4);
+  swap_bits(0x0000FF00U, 8);
+  return codes;
+}
+
+// Writes one row of a band: lane `lane` of vector `vector`.
+struct RowPacker {
+  Geometry geometry;
+  BandFormat format;
+  const Projection& projection;
+  int expert;
+  int row;
+  int vector;
+  int lane;
+
+  [[nodiscard]] int band_rows() const { return geometry.vectors * geometry.lanes; }
+  [[nodiscard]] int position() const { return vector * geometry.lanes + lane; }
+
+  void write(std::uint8_t* band) const {
+    const Matrix& weights = projection.weights;
+    const int line_columns = 32 / bits_per_element(format.element);
+    const std::uint8_t* codes = weights.row_data(expert, row);
+    std::int64_t scale_index = weights.scale_index(expert, row, 0);
+    for (int column = 0, end = format.group_columns - format.column_offset; column < format.columns;
+         column = end, end += format.group_columns) {
+      write_header(band, scale_index++);
+      band += format.header_bytes;
+      const std::ptrdiff_t lines = (std::min(end, format.columns) - column) / line_columns;
+      write_lines(band + std::ptrdiff_t{4} * vector * geometry.lanes, codes, lines);
+      codes += 4 * lines;
+      band += 4 * lines * band_rows();
+    }
+    auto* footer = reinterpret_cast<float*>(band);
+    footer[position()] = multiplier();
+    if (format.bias) footer[band_rows() + position()] = projection.bias.value(expert, row, 0);
+  }
+
+  void write_header(std::uint8_t* header, std::int64_t index) const {
+    const Matrix& weights = projection.weights;
+    if (format.scale_kind == ScaleKind::kTwoBlocks) {
+      // Lanes are written in order, and their scale changes at most once.
+      TwoBlocks& blocks = reinterpret_cast<TwoBlocks*>(header)[vector];
+      const float scale = static_cast<const float*>(weights.scale)[index];
+      if (lane == 0) blocks.first = scale;
+      if (bits_of(scale) == bits_of(blocks.first)) blocks.lanes_in_first = lane + 1;
+      blocks.second = scale;
+    } else if (const std::ptrdiff_t size = scale_size(format.scale_kind); size > 0) {
+      const auto* scale = static_cast<const std::uint8_t*>(weights.scale) + index * size;
+      for (int byte = 0; byte < size; ++byte) header[position() * size + byte] = scale[byte];
+    }
+    if (format.zero_points) {
+      header[format.header_bytes - band_rows() + position()] = weights.zero_point[index] + 128;
+    }
+  }
+
+  // A paired E4M3 line suits the byte unpacks, which work on 16 bytes, here of rows a to d:
+  //
+  //   a0 a1 b0 b1 c0 c1 d0 d1 a2 a3 b2 b3 c2 c3 d2 d3
+  void write_lines(std::uint8_t* line, const std::uint8_t* codes, std::ptrdiff_t lines) const {
+    const std::ptrdiff_t stride = std::ptrdiff_t{4} * band_rows();
+    const std::uint8_t* end = codes + 4 * lines;
+    if (format.element != Element::kE4M3) {
+      const bool nibbles = format.element != Element::kBf16;
+      for (line += std::ptrdiff_t{4} * lane; codes < end; codes += 4, line += stride) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, codes, 4);
+        if (nibbles) word = evens_then_odds(word);
+        std::memcpy(line, &word, 4);
+      }
+    } else if (geometry.paired) {
+      for (line += lane / 4 * 16 + lane % 4 * 2; codes < end; codes += 4, line += stride) {
+        std::memcpy(line, codes, 2);
+        std::memcpy(line + 8, codes + 2, 2);
+      }
+    } else {
+      const std::ptrdiff_t lanes = geometry.lanes;
+      for (line += lane; codes < end; codes += 4, line += stride) {
+        for (int column = 0; column < 4; ++column) line[column * lanes] = codes[column];
+      }
+    }
+  }
+
+  // The kernels' decoders have no NaN. A row that holds one gives NaN for every input anyway.
+  [[nodiscard]] bool has_nan() const {
+    const auto holds = [](const void* data, std::int64_t first, int count, std::uint8_t ignored) {
+      std::uint8_t largest = 0;
+      for (int i = 0; i < count; ++i) {
+        largest = std::max<std::uint8_t>(
+            largest, static_cast<const std::uint8_t*>(data)[first + i] | ignored);
+      }
+      return largest == 0xFF;
+    };
+    const Matrix& weights = projection.weights;
+    if (format.element == Element::kE4M3 &&
+        holds(weights.row_data(expert, row), 0, format.columns, 0x80)) {
+      return true;
+    }
+    return scale_size(format.scale_kind) == 1 &&
+           holds(weights.scale, weights.scale_index(expert, row, 0), weights.scale_columns,
+                 format.scale_kind == ScaleKind::kE4M3 ? 0x80 : 0);
+  }
+
+  [[nodiscard]] float multiplier() const {
+    if (has_nan()) return NAN;
+    const Matrix& weights = projection.weights;
+    const float scale =
+        format.scale_kind == ScaleKind::kNone ? weights.block_scale(expert, row, 0) : 1.0F;
+    const bool has_e4m3 = format.element == Element::kE4M3 || format.scale_kind == ScaleKind::kE4M3;
+    return scale * weights.expert_scale(expert) * (has_e4m3 ? kE4M3Shortfall : 1.0F);
+  }
+};
+
+}  // namespace
+
+PackedWeights::PackedWeights(const Geometry& geometry, const Projection& main, const Projection* up,
+                             const Allocator& allocate)
+    : geometry_(geometry),
+      format_(band_format(geometry, main)),
+      outputs_(main.weights.rows),
+      band_outputs_(geometry.vectors * geometry.lanes / (up == nullptr ? 1 : 2)) {
+  std::size_t bytes = format_.band_bytes * bands() * main.weights.experts + kPrefetchRoom;
+  memory_ = std::static_pointer_cast<std::uint8_t>(allocate(bytes, Device{}));
+  // Streaming crosses a small page every fraction of a microsecond. The kernel may decline.
+  if (void* start = memory_.get(); std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  pack(main, up);
+}
+
+void PackedWeights::pack(const Projection& main, const Projection* up) {
+  parallel_for(std::int64_t{main.weights.experts} * bands(), [&](std::int64_t task) {
+    const int expert = static_cast<int>(task / bands());
+    const int index = static_cast<int>(task % bands());
+    for (int position = 0; position < geometry_.vectors * geometry_.lanes; ++position) {
+      // Rows past the matrix's end repeat its last one, and their results are dropped.
+      const int row = std::min(index * band_outputs_ + position % band_outputs_, outputs_ - 1);
+      const Projection& projection = up != nullptr && position >= band_outputs_ ? *up : main;
+      RowPacker{geometry_,
+                format_,
+                projection,
+                expert,
+                row,
+                position / geometry_.lanes,
+                position % geometry_.lanes}
+          .write(band(expert, index));
+    }
+  });
+}
+
+}  // namespace moefuse::cpu
