@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moefuse.bench._results import OURS, Row, read_csv
 from moefuse.bench._routings import ACTIVE_TOLERANCE
+from moefuse.bench._workloads import usual_act_format
 
 _COLUMNS: dict[str, type] = {
     "workload": str,
@@ -42,6 +43,8 @@ class Baseline:
         """Fills the baseline columns if the row did the work that was recorded."""
         cell = self._cells.get((row["workload"], row["format"], row["num_tokens"]))
         if cell is None or row["median_us"] is None or row["distribution"] != "uniform":
+            return
+        if row["act_format"] != usual_act_format(row["format"]):
             return
         if abs(row["active_experts"] / cell["active_experts"] - 1) > ACTIVE_TOLERANCE:
             return

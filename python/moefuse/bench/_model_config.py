@@ -16,7 +16,7 @@ class ModelConfig:
     def __init__(self, path: Path) -> None:
         self._path = path / "config.json" if path.is_dir() else path
         self._top = self._read(self._path)
-        text = self._top.get("text_config") or self._top
+        text = self._section(self._top, "text_config") or self._top
         self._name = str(text.get("model_type"))
         if self._name not in FAMILIES:
             raise NotImplementedError(
@@ -31,6 +31,12 @@ class ModelConfig:
         value = read_json(path)
         if not isinstance(value, dict):
             raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
+        return value
+
+    def _section(self, parent: dict[str, Any], key: str) -> dict[str, Any]:
+        value = parent.get(key) or {}
+        if not isinstance(value, dict):
+            raise ValueError(f"{self._path}: {key} is {value!r}, not a JSON object")
         return value
 
     def _size(self, *keys: str) -> int:
@@ -78,25 +84,29 @@ class ModelConfig:
 
     def format(self) -> tuple[str, int | None]:
         """The weight format that the config declares, and the group size if that is int4."""
-        settings = self._top.get("quantization_config") or self._settings.get("quantization_config")
+        settings = self._section(self._settings | self._top, "quantization_config")
         side_file = self._path.with_name("hf_quant_config.json")
         if not settings and side_file.is_file():
-            settings = {"quant_method": "modelopt", **self._read(side_file).get("quantization", {})}
+            settings = {
+                "quant_method": "modelopt",
+                **self._section(self._read(side_file), "quantization"),
+            }
         if not settings:
             return "bf16", None
         method = settings.get("quant_method")
-        groups = list(settings.get("config_groups", {}).values())
-        weights = groups[0].get("weights", {}) if len(groups) == 1 else {}
+        named = self._section(settings, "config_groups")
+        groups = [self._section(named, name) for name in named]
+        weights = self._section(groups[0], "weights") if len(groups) == 1 else {}
         format = None
         if method == "mxfp4" or self._top.get("expert_dtype") == "fp4":
             format = "mxfp4"
         elif method == "quark":
-            weight = settings.get("global_quant_config", {}).get("weight", {})
+            weight = self._section(self._section(settings, "global_quant_config"), "weight")
             format = "mxfp4" if weight.get("dtype") == "fp4" else None
         elif method == "fp8":
             format = "fp8_block" if settings.get("weight_block_size") else "fp8_tensor"
         elif method == "modelopt":
-            format = _MODELOPT.get(settings.get("quant_algo"))
+            format = _MODELOPT.get(str(settings.get("quant_algo")))
         elif method in ("awq", "gptq") and settings.get("bits") == 4:
             return "int4", settings.get("group_size")
         elif method == "compressed-tensors":
@@ -108,7 +118,7 @@ class ModelConfig:
             if (weights.get("type"), weights.get("num_bits")) == ("float", 8):
                 format = _FP8_STRATEGIES.get(str(weights.get("strategy")))
             elif weights:
-                format = _COMPRESSED.get(groups[0].get("format") or settings.get("format"))
+                format = _COMPRESSED.get(str(groups[0].get("format") or settings.get("format")))
         if format is None:
             raise ValueError(
                 f"{self._path} names no one weight format for its experts; give --format"

@@ -1,6 +1,7 @@
 """The data of a case: what moefuse and every peer are given, and what they must return."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,12 @@ class Problem:
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
+        workload = case.workload
+        count = (
+            workload.local_experts * workload.hidden * (workload.w1_rows + workload.intermediate)
+        )
+        size = mf.bytes_per_element(case.format, workload.hidden, group_size=case.group_size)
+        self.require_memory(2 * count * size, "the weights and the layer's copy of them")
         generator = self.generator(0)
         self.copies = [random_weights(case, generator)]
         self.expert_bytes = self.copies[0].nbytes / case.workload.local_experts
@@ -53,6 +60,16 @@ class Problem:
             self.copies += [random_weights(case, generator) for _ in range(count - 1)]
         self.nbytes = len(self.copies) * self.copies[0].nbytes
         self.router = self._make_router(generator) if case.from_logits else None
+
+    def require_memory(self, needed: float, what: str) -> None:
+        """Refuses at once what could only end with the system killing the process."""
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if self.device.type == "cuda":
+            total = torch.cuda.get_device_properties(self.device).total_memory
+        if needed > total:
+            raise ValueError(
+                f"{what} need {needed / 1e9:,.0f} GB, but {self.device} has {total / 1e9:.0f}"
+            )
 
     def generator(self, stream: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(self.case.seed * 1_000_003 + stream)
@@ -88,6 +105,8 @@ class Batch:
         self.tokens = tokens
         target = active_experts or expected_active_experts(workload, tokens, case.distribution)
         count = self._call_count(target)
+        token_bytes = 4 * workload.hidden + 8 * workload.experts
+        problem.require_memory(count * tokens * token_bytes, f"calls of {tokens} tokens")
         generator = problem.generator(tokens)
         logits = draw_routings(
             workload, problem.route, count, tokens, case.distribution, target, generator

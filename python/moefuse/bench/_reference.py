@@ -32,7 +32,8 @@ def tolerance(act_format: str) -> float:
 def static_scales(act_format: str) -> tuple[float | None, float | None]:
     """Multipliers that cover x and h as the benchmark draws them, where the format needs them."""
     largest = {"fp8_tensor": _E4M3_MAX, "nvfp4": 6 * _E4M3_MAX}.get(act_format)
-    return (6 / largest, 64 / largest) if largest else (None, None)
+    # Round numbers would put BF16 inputs exactly between two codes, where either may be chosen.
+    return (6.0731 / largest, 63.719 / largest) if largest else (None, None)
 
 
 def _select(tensor: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:

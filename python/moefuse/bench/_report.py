@@ -9,15 +9,16 @@ from rich.table import Table
 
 from moefuse.bench._compare import mean_speedups
 from moefuse.bench._results import OURS, Row
+from moefuse.bench._workloads import usual_act_format
 
 
 def layer_label(row: Row) -> str:
     """The workload and format, and whatever else sets the row apart from the usual run."""
-    usual_act = row["format"] if row["format"] in ("fp8_tensor", "fp8_block") else "bf16"
     words: list[Any] = [
         row["workload"],
         row["format"] + (f"/{row['group_size']}" if row["group_size"] else ""),
-        row["act_format"] not in (usual_act, "auto") and f"x {row['act_format']}",
+        row["act_format"] not in (usual_act_format(row["format"]), "auto")
+        and f"x {row['act_format']}",
         row["distribution"] != "uniform" and row["distribution"],
         row["routing_method"] != "precomputed" and "from logits",
         row["autotune"] and "tuned",

@@ -73,6 +73,11 @@ class Case:
     seed: int = 42
 
 
+def usual_act_format(format: str) -> str:
+    """What the suite pairs a weight format with. Any other pairing is a result of its own."""
+    return format if format in ("fp8_tensor", "fp8_block") else "bf16"
+
+
 _DEEPSEEK = Routing("deepseek_v3", n_group=8, topk_group=4, scale=2.5, bias=True)
 _KIMI = Routing("deepseek_v3", scale=2.827, bias=True)
 _NEMOTRON = Routing("deepseek_v3", scale=5.0, bias=True)

@@ -230,6 +230,11 @@ def cases(args: argparse.Namespace) -> list[Case]:
         format, act_format = _routine_formats(args)
         sources = [(workload, [(format, None)]) for workload in dict(sources)]
         quantized_input = (quantized_input or routine.quantized_input) and act_format != "bf16"
+    for format in {format for _, formats in sources for format, _ in formats}:
+        if not mf.is_supported(format, "bf16" if act_format == "auto" else act_format):
+            raise NotImplementedError(
+                f"{format} weights do not run with {act_format} activations; see `moefuse info`"
+            )
     return [
         Case(
             _adjust(workload, args),

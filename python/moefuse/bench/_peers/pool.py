@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -77,9 +78,10 @@ class _Worker:
             self._process = None
 
     def _start(self) -> None:
-        # The server imports torch once and never touches a GPU, so forks of it start at once.
+        # The server imports torch once, so its forks start at once. It must import nothing else:
+        # a library that so much as counts the GPUs would make CUDA unusable in a fork.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([worker.__name__])
+        context.set_forkserver_preload(["torch"])
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=worker.serve, args=(theirs,))
         self._process.start()
@@ -101,9 +103,9 @@ class _Worker:
         while cells:
             if self._process is None:
                 self._start()
-            self._connection.send(
-                Request(PEERS[task.peer], task.layer.case, cells, compile_only, task.fatal)
-            )
+            request = Request(PEERS[task.peer], task.layer.case, cells, compile_only, task.fatal)
+            with suppress(BrokenPipeError):  # Receiving reports a process that has died.
+                self._connection.send(request)
             trying = None
             while not isinstance(message := self._receive(), Finished):
                 trying = message if isinstance(message, Trying) else None
@@ -127,8 +129,9 @@ def compile_all(tasks: list[Task]) -> Iterator[Task]:
     yield from (task for task in tasks if task not in wanted)
     if not wanted:
         return
-    torch.cuda.empty_cache()
-    budget = 0.9 * torch.cuda.mem_get_info(wanted[0].layer.case.device)[0]
+    with suppress(RuntimeError):  # A kernel of ours may have faulted.
+        torch.cuda.empty_cache()
+    budget = 0.9 * torch.cuda.get_device_properties().total_memory - torch.cuda.memory_reserved()
     room, free = threading.Condition(), budget
 
     def compile_one(task: Task) -> Task:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -132,7 +131,7 @@ def _outcomes(request: Request, send: Callable[[object], None]) -> Iterator[Outc
 
 def serve(connection: Connection) -> None:
     # Whatever a library prints must not mix with the results.
-    os.dup2(sys.stderr.fileno(), 1)
+    os.dup2(2, 1)
     while True:
         try:
             request = connection.recv()
