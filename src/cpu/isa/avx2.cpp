@@ -10,6 +10,8 @@ namespace {
 struct Avx2 : Vectors<8> {
   static constexpr int kVectors = 2;
   static constexpr int kTileTokens = 6;  // 12 of the 16 registers hold sums.
+  static constexpr int kResidentTokens = 1;
+  static constexpr int kShortGroupTokens = 6;
   static constexpr int kStreamTokens = 4;
 
   static Floats fma(Floats left, Floats right, Floats addend) {

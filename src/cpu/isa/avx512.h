@@ -19,6 +19,8 @@ namespace {
 struct Avx512 : Vectors<16> {
   static constexpr int kVectors = 4;
   static constexpr int kTileTokens = 6;  // 24 of the 32 registers hold sums.
+  static constexpr int kResidentTokens = 3;
+  static constexpr int kShortGroupTokens = 3;
   static constexpr int kStreamTokens = 6;
 
   static Floats fma(Floats left, Floats right, Floats addend) {

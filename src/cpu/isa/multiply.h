@@ -47,6 +47,13 @@ struct BandRow {
   typename Isa::Floats vectors[Isa::kVectors];
 };
 
+// Vector by vector: assigning the whole would keep both out of registers.
+template <typename Isa>
+[[gnu::always_inline]] inline void copy_row(const BandRow<Isa>& from, BandRow<Isa>& to) {
+#pragma GCC unroll 4
+  for (int v = 0; v < Isa::kVectors; ++v) to.vectors[v] = from.vectors[v];
+}
+
 template <typename Isa>
 [[gnu::always_inline]] inline BandRow<Isa> group_scales(ScaleKind kind,
                                                         const std::uint8_t* header) {
@@ -135,9 +142,12 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
   const std::uint8_t* weights = stretch.weights;
   Lookahead ahead = lookahead;
   const typename Isa::Input* inputs[kTokens];
+  constexpr bool kResident = kTokens <= Isa::kResidentTokens;
+  BandRow<Isa> resident[kTokens];
 #pragma GCC unroll 8
   for (int t = 0; t < kTokens; ++t) {
     inputs[t] = static_cast<const typename Isa::Input*>(input_rows[t]);
+    if constexpr (kResident) copy_row(totals[t], resident[t]);
   }
 
   for (std::int64_t column = stretch.first_column; column < end_column;) {
@@ -162,7 +172,11 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
       for (int step = 0; step < kUnitColumns / Isa::kStepColumns; ++step) {
         typename Isa::Operand operands[Isa::kVectors];
 #pragma GCC unroll 4
-        for (int v = 0; v < Isa::kVectors; ++v) operands[v] = Source::operand(weights, step, v);
+        for (int v = 0; v < Isa::kVectors; ++v) {
+          operands[v] = Source::operand(weights, step, v);
+          // Pins it in a register, or the compiler would load it again for each token.
+          if constexpr (kTokens > 1 && Isa::kLanes > 1) asm("" : "+v"(operands[v]));
+        }
 #pragma GCC unroll 8
         for (int t = 0; t < kTokens; ++t) {
           const auto input = Isa::broadcast(inputs[t] + column + step * Isa::kStepColumns);
@@ -176,7 +190,10 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
       column += kUnitColumns;
     } while (column < group_end);
 
-    const BandRow<Isa> scales = group_scales<Isa>(format.scale_kind, header);
+    const ScaleKind plain_kind = format.header_bytes == 0 ? ScaleKind::kNone : ScaleKind::kFp32;
+    const BandRow<Isa> scales = group_scales<Isa>(kStreaming ? format.scale_kind : plain_kind, header);
+    // Hides that the totals stay put, or the compiler would work on a copy of them on the stack.
+    if constexpr (!kResident) asm volatile("" : "+r"(totals));
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) {
       if constexpr (kZeroPoints) {
@@ -185,10 +202,14 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
       }
 #pragma GCC unroll 4
       for (int v = 0; v < Isa::kVectors; ++v) {
-        totals[t].vectors[v] =
-            Isa::fma(sums[t].vectors[v], scales.vectors[v], totals[t].vectors[v]);
+        auto& total = (kResident ? resident : totals)[t].vectors[v];
+        total = Isa::fma(sums[t].vectors[v], scales.vectors[v], total);
       }
     }
+  }
+  if constexpr (kResident) {
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t) copy_row(resident[t], totals[t]);
   }
   lookahead = ahead;
 }
@@ -255,7 +276,8 @@ void multiply_by_slabs(const BandTask& task, const std::uint8_t* weights, BandRo
     plain.scale_kind = ScaleKind::kFp32;
     plain.header_bytes = Isa::kVectors * Isa::kLanes * (kZeroPoints ? 5 : 4);
   }
-  const int tiles = (task.tokens + Isa::kTileTokens - 1) / Isa::kTileTokens;
+  const int most = format.group_columns <= 32 ? Isa::kShortGroupTokens : Isa::kTileTokens;
+  const int tiles = (task.tokens + most - 1) / most;
   const int small_tile = task.tokens / tiles;
   const int large_tiles = task.tokens % tiles;
   const int slab_bytes = kUnits * Packed<Isa, kElement>::kUnitBytes +

@@ -8,6 +8,8 @@ namespace {
 struct Scalar : Vectors<1> {
   static constexpr int kVectors = 4;
   static constexpr int kTileTokens = 2;
+  static constexpr int kResidentTokens = 1;
+  static constexpr int kShortGroupTokens = 2;
   static constexpr int kStreamTokens = 2;
 
   static Floats fma(Floats left, Floats right, Floats addend) { return left * right + addend; }
