@@ -38,14 +38,16 @@ def _draw_layer(time_axes: Any, share_axes: Any, rows: list[Row]) -> None:
 
     time_axes.set(xscale="log", yscale="log", ylabel="µs a call")
     low, high = time_axes.get_ylim()
-    time_axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    time_axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 2000 * low else (1, 2, 5)))
     time_axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     time_axes.yaxis.set_minor_locator(NullLocator())
     time_axes.tick_params(labelbottom=False)
     share_axes.set(ylim=(0, 1.08 * top), xlabel="tokens", ylabel="floor ÷ time")
     share_axes.yaxis.set_major_formatter(PercentFormatter(1))
     ticks = tokens[:: -(-len(tokens) // 7)]
-    share_axes.set_xticks(ticks, map(str, ticks))
+    share_axes.set_xticks(
+        ticks, [str(tick) if tick % 1024 else f"{tick // 1024}k" for tick in ticks]
+    )
     share_axes.xaxis.set_minor_locator(NullLocator())
     for axes in (time_axes, share_axes):
         axes.grid(color="#e6e6e6")
