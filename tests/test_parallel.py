@@ -23,8 +23,10 @@ from moefuse.checkpoints._experts import Share
 from moefuse.checkpoints._parallel import Parallel
 
 SCHEMES = ["expert", "expert_all_to_all", "tensor"]
-# With FP32 inputs and outputs only the order of sums differs, and a rare rounding of h with it.
-LIMIT = 2e-3
+# With FP32 tokens and whole experts, only the order of sums differs, and a rare rounding with it.
+LIMIT = 5e-4
+# Back ends keep an expert's result in BF16, so its slices round apart: about 2.4e-3 from the whole.
+SLICED_LIMIT = 5e-3
 
 
 def compare_block(path, group, **options):
@@ -35,6 +37,8 @@ def compare_block(path, group, **options):
     for scheme in SCHEMES:
         block = mf.load_block(path, parallel=scheme, group=group, **options)
         assert block.nbytes < whole.nbytes or scheme == "tensor", (path, scheme)
+        sliced = scheme == "tensor" or (scheme == "expert" and whole._stored.shared_expert())
+        limit = SLICED_LIMIT if sliced else LIMIT
         # Sharded tokens: unevenly, then all on the last rank, so that the others have none.
         parts = [slice(None)]
         if scheme == "expert_all_to_all":
@@ -42,7 +46,7 @@ def compare_block(path, group, **options):
         for part in parts:
             y = block(x[part])
             assert y.shape == x[part].shape
-            assert not len(y) or relative_error(y, expected[part]) < LIMIT, (path, scheme)
+            assert not len(y) or relative_error(y, expected[part]) < limit, (path, scheme)
         assert relative_error(block(x.bfloat16()), whole(x.bfloat16())) < 0.01, (path, scheme)
         assert block(x[:0]).shape == x[:0].shape
 
@@ -53,8 +57,9 @@ def compare_model(path):
     whole = mf.from_pretrained(path, **options)
     for scheme in SCHEMES:
         model = mf.from_pretrained(path, parallel=scheme, **options)
+        limit = SLICED_LIMIT if scheme == "tensor" else LIMIT
         mine = ids[dist.get_rank() :] if scheme == "expert_all_to_all" else ids
-        assert relative_error(model(mine).logits, whole(mine).logits) < LIMIT
+        assert relative_error(model(mine).logits, whole(mine).logits) < limit
         sharded = scheme == "expert_all_to_all"  # Then the ranks finish at different steps.
         steps = dict.fromkeys(("max_new_tokens", "min_new_tokens"), len(mine) if sharded else 2)
         generated = model.generate(mine, synced_gpus=sharded, **steps)
@@ -124,7 +129,7 @@ def test_eight_way_split_inside_fp8_blocks(tmp_path, device, intermediate, act_f
     x = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).to(device)
     total = sum(shard.experts(x, whole.router_logits(x)) for shard in shards)
     quantised = act_format == "auto" and device.type == "cuda"
-    assert relative_error(total, whole(x)) < (0.07 if quantised else 5e-3)
+    assert relative_error(total, whole(x)) < (0.07 if quantised else SLICED_LIMIT)
 
 
 def test_splits_fall_between_scale_groups():
