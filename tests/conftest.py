@@ -25,12 +25,15 @@ def on_gpu(value):
     return pytest.param(value, marks=pytest.mark.gpu)
 
 
+def skip_unless_required(variable, reason):
+    if os.environ.get(variable):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        if not mf.built_with_cuda():
-            pytest.fail("there is a GPU, but moefuse was built without CUDA")
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and mf.built_with_cuda()):
+        skip_unless_required("MOEFUSE_REQUIRE_GPU", "needs a GPU and a build with CUDA")
 
 
 @pytest.fixture(params=["cpu", on_gpu("cuda")])
@@ -60,8 +63,6 @@ def gpu_backend(request):
 def vectors():
     """The folder that holds flashinfer/ and checkpoints/."""
     if not VECTORS.is_dir():
-        message = f"no test vectors in {VECTORS}; set MOEFUSE_VECTORS"
-        if os.environ.get("MOEFUSE_REQUIRE_VECTORS"):
-            pytest.fail(message)
-        pytest.skip(message)
+        reason = f"no test vectors in {VECTORS}; set MOEFUSE_VECTORS"
+        skip_unless_required("MOEFUSE_REQUIRE_VECTORS", reason)
     return VECTORS

@@ -14,6 +14,7 @@ set_target_properties(moefuse_binding PROPERTIES SKIP_BUILD_RPATH ON)
 if(SKBUILD)
   install(TARGETS moefuse_binding DESTINATION moefuse)
 else()
+  set(MOEFUSE_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/python/moefuse" CACHE PATH "Where the binding goes")
   set_target_properties(moefuse_binding PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/moefuse")
+    LIBRARY_OUTPUT_DIRECTORY "${MOEFUSE_PACKAGE_DIR}")
 endif()

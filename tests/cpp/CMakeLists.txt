@@ -1,4 +1,8 @@
-find_package(GTest REQUIRED)
+find_package(GTest CONFIG)
+if(NOT TARGET GTest::gmock)
+  message(STATUS "moefuse: GoogleTest and GoogleMock were not found, skipping the C++ tests")
+  return()
+endif()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(moefuse_tests ${test_sources})

@@ -1,0 +1,96 @@
+# make demo       builds, then runs, checks and times a quantised layer on the best device here
+# make test       runs every test that this machine can
+# make test-gpu   runs the GPU tests alone, and fails without a GPU
+# make sanitize   runs a representative set of them under compute-sanitizer
+# make asan       runs the CPU tests with AddressSanitizer and UBSan
+# make lint       runs clang-format, clang-tidy, ruff and mypy
+#
+# The first of these to run installs what they need into VENV. To use an environment that already
+# has it, set PYTHON instead. CMAKE_ARGS and PYTEST_ARGS are passed on.
+
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+SANITIZER_TOOLS ?= memcheck racecheck synccheck
+
+ifndef PYTHON
+PYTHON := $(abspath $(VENV))/bin/python
+ENVIRONMENT := $(VENV)/installed
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+
+CONFIGURE = cmake -S . -G Ninja -DMOEFUSE_PYTHON=ON -DMOEFUSE_TESTS=ON \
+	-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(CMAKE_ARGS)
+PYTEST = $(PYTHON) -m pytest -q $(PYTEST_ARGS)
+CXX_FILES = $(shell find include src tests examples \
+	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: build configure demo test test-cpp test-gpu sanitize asan lint clean
+
+build: configure
+	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
+
+configure: $(ENVIRONMENT)
+	$(CONFIGURE) -B $(BUILD)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	python3 -m venv $(VENV)
+	$(PYTHON) -c 'import tomllib; file = tomllib.load(open("pyproject.toml", "rb")); \
+		project = file["project"]; extras = project["optional-dependencies"].values(); \
+		print(*sum(extras, file["build-system"]["requires"] + project["dependencies"]), sep="\n")' \
+		> $(VENV)/requirements.txt
+	$(PYTHON) -m pip install -r $(VENV)/requirements.txt -c constraints.txt cmake ninja
+	touch $@
+
+demo: build
+	PYTHONPATH=python $(PYTHON) -m moefuse demo
+
+# Threads that spin while they wait make small layers very slow on a busy machine.
+test test-cpp asan: export OMP_WAIT_POLICY ?= passive
+
+test: test-cpp
+	$(PYTEST)
+
+# The C++ tests, then the example against the installed package.
+test-cpp: build
+	cmake --build $(BUILD) -j $(JOBS)
+	ctest --test-dir $(BUILD) --output-on-failure
+	cmake --install $(BUILD) --prefix $(BUILD)/installed
+	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH="$(abspath $(BUILD))/installed"
+	cmake --build $(BUILD)/example
+	$(BUILD)/example/example
+
+test-gpu sanitize: export MOEFUSE_REQUIRE_GPU = 1
+
+test-gpu: build
+	$(PYTEST) -m gpu
+
+# Without torch's cache, each tensor is an allocation of its own, whose bounds memcheck knows.
+sanitize: build
+	for tool in $(SANITIZER_TOOLS); do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--report-api-errors no --kernel-name kns=moefuse $(PYTEST) -m 'gpu and sanitize' || exit; \
+	done
+
+# Works on a copy of the package, so that the usual binding stays as it is.
+asan: $(ENVIRONMENT)
+	rm -rf $(BUILD)/asan/python
+	mkdir -p $(BUILD)/asan
+	tar -c --exclude='*.so' python | tar -x -C $(BUILD)/asan
+	$(CONFIGURE) -B $(BUILD)/asan -DMOEFUSE_CUDA=OFF -DMOEFUSE_SANITIZE=ON \
+		-DMOEFUSE_PACKAGE_DIR="$(abspath $(BUILD))/asan/python/moefuse"
+	cmake --build $(BUILD)/asan -j $(JOBS)
+	ctest --test-dir $(BUILD)/asan --output-on-failure
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
+		$(PYTEST) --capture=sys -o pythonpath="$(BUILD)/asan/python tests" -m 'not gpu'
+
+lint: configure
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '\.cpp$$'
+
+clean:
+	rm -rf $(BUILD) python/moefuse/*.so

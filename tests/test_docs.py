@@ -1,0 +1,44 @@
+"""The examples and tables of docs/api.md and docs/cpp.md are true."""
+
+import inspect
+import re
+from pathlib import Path
+
+import moefuse as mf
+from layers import FORMATS
+from oracle import TOLERANCE
+
+ROOT = Path(__file__).parents[1]
+
+
+def read(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    found = re.findall(f"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+    assert found
+    return found
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks("docs/api.md", "python")), "docs/api.md", "exec"), {})
+
+
+def test_the_support_table_is_the_librarys():
+    for format in (each.split("/")[0] for each in FORMATS):
+        cells = ", ".join(f"`{each}`" for each in TOLERANCE if mf.is_supported(format, each))
+        assert f"\n| `{format}` | {cells} |\n" in read("docs/api.md")
+
+
+def test_every_argument_and_member_of_the_layer_is_described():
+    members = [name for name in vars(mf.MoE) if not name.startswith("_")]
+    for name in [*inspect.signature(mf.MoE).parameters, *members]:
+        assert re.search(rf"[`.]{name}[`(]", read("docs/api.md")), name
+
+
+def test_the_cpp_examples_are_from_the_program_that_make_test_runs():
+    for language, source in [("cpp", "main.cpp"), ("cmake", "CMakeLists.txt")]:
+        for block in blocks("docs/cpp.md", language):
+            assert " ".join(block.split()) in " ".join(read(f"examples/cpp/{source}").split())
