@@ -4,7 +4,6 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
-#include <algorithm>
 #include <atomic>
 #include <exception>
 
@@ -31,25 +30,24 @@ class DefaultFloatMode {
 
 int thread_count() { return getpid() == kLoadingProcess ? omp_get_max_threads() : 1; }
 
-void run_tasks(std::int64_t tasks, int max_workers, const TaskBody& body) {
+void run_tasks(std::int64_t tasks, const std::function<void(std::int64_t)>& body) {
   std::atomic<std::int64_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  const auto work = [&](int worker) {
+  const auto work = [&] {
     const DefaultFloatMode mode;
     try {
-      for (std::int64_t task = next++; task < tasks && !failed; task = next++) body(task, worker);
+      for (std::int64_t task = next++; task < tasks && !failed; task = next++) body(task);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
   // The team does not shrink to the number of tasks: libgomp would end the spare threads.
-  const int workers = tasks > 1 ? std::min(thread_count(), max_workers) : 1;
-  if (workers > 1) {
-#pragma omp parallel num_threads(workers)
-    work(omp_get_thread_num());
+  if (tasks > 1 && thread_count() > 1) {
+#pragma omp parallel
+    work();
   } else {
-    work(0);
+    work();
   }
   if (failure) std::rethrow_exception(failure);
 }

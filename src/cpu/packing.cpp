@@ -14,10 +14,12 @@ namespace {
 constexpr std::size_t kHugePage = 2 << 20;
 constexpr std::size_t kPrefetchRoom = 64 << 10;  // Keeps the kernels' prefetch addresses valid.
 
-ScaleKind scale_kind_of(const Projection& projection) {
+ScaleKind scale_kind_of(const Geometry& geometry, const Projection& projection) {
   const Matrix& weights = projection.weights;
   if (weights.scale == nullptr || projection.format == Format::kFp8Channel) return ScaleKind::kNone;
-  if (projection.format == Format::kFp8Block) return ScaleKind::kTwoBlocks;
+  const bool two_blocks_are_smaller = sizeof(TwoBlocks) < sizeof(float) * geometry.lanes;
+  if (projection.format == Format::kFp8Block && two_blocks_are_smaller)
+    return ScaleKind::kTwoBlocks;
   switch (weights.scale_dtype) {
     case DType::kFloat8E8M0:
       return ScaleKind::kE8M0;
@@ -42,7 +44,7 @@ int scale_size(ScaleKind kind) {
 BandFormat band_format(const Geometry& geometry, const Projection& projection) {
   const Matrix& weights = projection.weights;
   const int rows = geometry.vectors * geometry.lanes;
-  const ScaleKind kind = scale_kind_of(projection);
+  const ScaleKind kind = scale_kind_of(geometry, projection);
   const bool zero_points = weights.zero_point != nullptr;
   const bool bias = projection.bias.data != nullptr;
   const int group = kind == ScaleKind::kNone ? kSlabColumns : weights.block_columns;

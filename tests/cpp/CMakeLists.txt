@@ -16,3 +16,8 @@ if(MOEFUSE_CUDA)
 endif()
 
 add_test(NAME moefuse_tests COMMAND moefuse_tests)
+
+# The linker may keep any copy of an inline function, so one compiled for AVX-512 could end up
+# running on a processor without it.
+add_test(NAME instruction_sets_share_no_functions COMMAND sh -c
+  "'${CMAKE_NM}' -A -C '$<TARGET_FILE:moefuse>' | grep ':avx' > avx.txt && ! grep ' [TW] ' avx.txt")

@@ -33,6 +33,7 @@ class PeerInfo:
     distribution: str  # What pip installs.
     device_type: str
     formats: tuple[tuple[str, str], ...]  # Of the weights and of the activations.
+    whole_swiglu_only: bool = False  # No ReLU², and no expert parallelism.
 
     def refusal(self, case: Case) -> str | None:
         """Why the adapter cannot do this case's work, if it cannot."""
@@ -52,6 +53,10 @@ class PeerInfo:
             return (
                 "its adapter has only plain SwiGLU and ReLU², with no bias or weight on the input"
             )
+        if self.whole_swiglu_only and (
+            workload.activation != "swiglu" or workload.local_experts != workload.experts
+        ):
+            return "its adapter has only SwiGLU layers that hold every expert"
         if case.input_dtype != "bfloat16" or case.quantized_input:
             return "its adapter takes only BF16 input"
         return None
@@ -61,6 +66,7 @@ _BF16 = ("bf16", "bf16")
 _FP8_BLOCK = ("fp8_block", "fp8_block")
 _FP8_TENSOR = ("fp8_tensor", "fp8_tensor")
 _FOUR_BIT = tuple((format, "bf16") for format in ("mxfp4", "nvfp4", "mxint4", "int4"))
+_ON_CPU = tuple((format, "bf16") for format in ("bf16", "fp8_block", "mxfp4", "nvfp4", "mxint4"))
 
 PEERS = {
     "humming": PeerInfo(
@@ -74,4 +80,10 @@ PEERS = {
     ),
     "deepgemm": PeerInfo(f"{__name__}.deepgemm", "sgl-deep-gemm", "cuda", (_BF16, _FP8_BLOCK)),
     "torch-grouped-mm": PeerInfo(f"{__name__}.torch_grouped", "torch", "cuda", (_BF16,)),
+    "ggml": PeerInfo(
+        f"{__name__}.ggml_experts", "ggml-python", "cpu", _ON_CPU, whole_swiglu_only=True
+    ),
+    "transformers": PeerInfo(
+        f"{__name__}.transformers_experts", "transformers", "cpu", _ON_CPU, whole_swiglu_only=True
+    ),
 }

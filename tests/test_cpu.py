@@ -1,0 +1,140 @@
+"""What is particular to the vectorised CPU back ends. The layer's own tests run on each of them."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moefuse as mf
+from layers import FORMATS, PAIRS, random_input, random_layer, same_bits
+from oracle import ACTIVATIONS, GATED
+
+
+@pytest.fixture(params=[name for name in mf.backends("cpu") if name != "reference"])
+def vectorised(request):
+    return SimpleNamespace(name=request.param, device=torch.device("cpu"))
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_back_ends_are_those_that_the_processor_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    needs = {"avx512_bf16": avx512 | {"avx512_bf16", "avx512vbmi"}, "avx512": avx512, "avx2": avx2}
+    expected = [name for name, needed in needs.items() if needed <= flags]
+    assert mf.backends("cpu") == [*expected, "scalar", "reference"]
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+def test_threads_tiles_and_regimes_change_no_bit(vectorised, pair):
+    arguments = random_layer(vectorised, *pair, hidden=176, intermediate=144, bias=True)
+    layer = mf.MoE(**arguments)
+    x, routes = random_input(layer, 40)
+    with threads(1):
+        expected = layer(x, routes)
+    with threads(7):
+        assert same_bits(layer(x, routes), expected)
+    for tile in 1, 2, 5, 7:
+        assert same_bits(mf.MoE(**arguments, chunk_table=[(64, tile)])(x, routes), expected)
+
+
+def test_the_callers_flush_to_zero_changes_nothing():
+    half = torch.full((1, 16), 0x11, dtype=torch.uint8)
+    weights = mf.QuantizedTensor("mxfp4", half, torch.tensor([[127]], dtype=torch.uint8))
+    with threads(1):
+        torch.set_flush_denormal(True)
+        try:
+            values = weights.dequantize()
+        finally:
+            torch.set_flush_denormal(False)
+    assert (values == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "nan"),
+    [
+        ("fp8_block", "data", 0xFF),
+        ("mxfp8", "data", 0x7F),
+        ("mxfp4", "scale", 0xFF),
+        ("nvfp4", "scale", 0x7F),
+    ],
+)
+def test_a_nan_code_reaches_its_own_output_and_no_other(vectorised, format, part, nan):
+    arguments = random_layer(vectorised, format, experts=1)
+    getattr(arguments["w2"], part).view(torch.uint8)[0, 37, 3] = nan
+    layer = mf.MoE(**arguments)
+    for tokens in 1, 9:
+        is_nan = layer(*random_input(layer, tokens, top_k=1)).isnan()
+        assert is_nan[:, 37].all()
+        assert is_nan.sum() == tokens
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_vector_activations_are_right_to_the_last_bf16_place(vectorised, activation):
+    sizes = torch.logspace(-12, 7, 1024, base=2)
+    x = torch.cat([sizes, -sizes]).view(-1, 16).bfloat16()
+    identity = torch.eye(16).bfloat16()[None]
+    w1 = identity.repeat(1, 2 if activation in GATED else 1, 1)
+    routes = mf.Routes(torch.zeros(len(x), 1).int(), torch.ones(len(x), 1))
+    got, expected = (
+        mf.MoE(w1, identity, activation=activation, backend=name)(x, routes).float()
+        for name in (vectorised.name, "reference")
+    )
+    tail = 2e-6 if activation in ("gelu", "geglu") else 1e-30
+    torch.testing.assert_close(got, expected, rtol=2**-7, atol=tail)
+    assert (got == expected).float().mean() > 0.85
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_weights_stay_at_their_stored_size(vectorised, format, monkeypatch):
+    arguments = random_layer(vectorised, format, experts=2, hidden=2048, intermediate=768)
+    sizes = []
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda size, **kw: sizes.append(size) or empty(size, **kw))
+    mf.MoE(**arguments)
+    stored = arguments["w1"].nbytes + arguments["w2"].nbytes
+    assert 0.99 * stored < sum(sizes) < 1.04 * stored + 2**18
+
+
+COUNT_THREADS = """
+import os, sys, time, torch, moefuse as mf
+
+def states():
+    tasks = sorted(set(os.listdir("/proc/self/task")) - before)
+    return "".join(open(f"/proc/self/task/{t}/stat").read().rpartition(") ")[2][0] for t in tasks)
+
+before = set(os.listdir("/proc/self/task"))
+weights = torch.zeros(2, 64, 64, dtype=torch.bfloat16)
+for count in None, 5:
+    if count:
+        torch.set_num_threads(count)
+        before |= set(os.listdir("/proc/self/task")) - workers
+    mf.MoE(weights, weights, activation="relu")
+    workers = set(os.listdir("/proc/self/task")) - before
+    deadline = time.monotonic() + 20
+    while "R" in states() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    print(states())
+"""
+
+
+def test_thread_settings_are_obeyed_and_idle_workers_sleep():
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(mf.__file__).parents[1])}
+    command = [sys.executable, "-c", COUNT_THREADS]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines() == ["", "SSSS"]
