@@ -1,10 +1,13 @@
 """A peer's time counts only if it is right, and nothing that a peer does ends the run."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from moefuse.bench import _results as results
 from moefuse.bench._peers import PEERS, PeerInfo, pool
 from moefuse.bench._problem import Batch, Problem
+from moefuse.bench._timing import Effort
 from moefuse.bench._workloads import Case, Workload
 from moefuse.cli import main
 
@@ -75,3 +78,17 @@ def test_the_steps_around_a_peers_gemms_make_the_layer(tokens):
     batch = Batch(Problem(Case(workload, "bf16", "cuda", "bf16")), tokens)
     forward = Peer(batch.problem).settings(batch)["default"]
     assert batch.error([forward(call) for call in batch.calls]) < 0.01
+
+
+def test_compiling_finds_the_fatal_settings_beforehand(monkeypatch):
+    monkeypatch.setitem(PEERS, "fake", PeerInfo("bench_peer", "torch", "cuda", BF16))
+    monkeypatch.setattr(PeerInfo, "refusal", lambda *_: None)
+    # Room for one worker at a time.
+    monkeypatch.setattr(
+        "torch.cuda.get_device_properties", lambda: SimpleNamespace(total_memory=3e9)
+    )
+    cells = [pool.Cell(7, 2, None, Effort(0, 0), cuda_graph=False)]
+    cases = [Case(Workload("w", 32, 32, 8, top_k, 8), device="cpu") for top_k in (1, 3)]
+    tasks = [pool.Task("fake", pool.Layer(case, cells, weight_bytes=0)) for case in cases]
+    assert len(list(pool.compile_all(tasks))) == 2
+    assert [list(task.fatal) for task in tasks] == [[], [(7, "crashes")]]
