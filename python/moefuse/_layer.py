@@ -329,10 +329,8 @@ class MoE:
         if path is not None:
             self.save_tuning(path)
         return [
-            TuneResult(
-                **dict(each, tactic=Tactic(*each["tactic"]), chunk_size=each["chunk_size"] or None)
-            )
-            for each in records
+            TuneResult(tokens, slots, chunk_size or None, Tactic(*tactic), *outcome)
+            for tokens, slots, chunk_size, tactic, *outcome in records
         ]
 
     def load_tuning(self, path: str | os.PathLike[str]) -> int:

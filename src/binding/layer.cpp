@@ -145,18 +145,14 @@ void layer_force_tactic(Handle layer, const std::string& kernel, int tile_tokens
 
 void layer_release_tactic(Handle layer) { layer_of(layer).force_tactic(std::nullopt); }
 
-ffi::Array<Record> layer_tune(ffi::AnyView anchor, Handle layer, const ffi::Any& token_counts,
-                              ffi::AnyView top_k, bool skewed) {
-  ffi::Array<Record> records;
+ffi::Array<ffi::Array<ffi::Any>> layer_tune(ffi::AnyView anchor, Handle layer,
+                                            const ffi::Any& token_counts, ffi::AnyView top_k,
+                                            bool skewed) {
+  ffi::Array<ffi::Array<ffi::Any>> records;
   for (const TuneResult& result : layer_of(layer).tune(
            to_vector<int>(token_counts), {to_optional<int>(top_k), skewed, stream_of(anchor)})) {
-    records.push_back({{"tokens", result.tokens},
-                       {"top_k", result.top_k},
-                       {"chunk_size", result.chunk_size},
-                       {"tactic", from_tactic(result.tactic)},
-                       {"microseconds", result.microseconds},
-                       {"default_microseconds", result.default_microseconds},
-                       {"measured", result.measured}});
+    records.push_back({result.tokens, result.top_k, result.chunk_size, from_tactic(result.tactic),
+                       result.microseconds, result.default_microseconds, result.measured});
   }
   return records;
 }

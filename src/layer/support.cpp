@@ -80,7 +80,7 @@ std::string choose_backend(const std::string& requested, Device device) {
                                    "; moefuse needs compute capability 8.0 or later"));
   }
   const char* variable = std::getenv("MOEFUSE_BACKEND");
-  const std::string name = requested.empty() && variable != nullptr ? variable : requested;
+  std::string name = requested.empty() && variable != nullptr ? variable : requested;
   if (name.empty()) return available.front();
   if (std::ranges::count(available, name) != 0) return name;
 
