@@ -105,7 +105,7 @@ class GpuBackend final : public Backend {
     gemm.knobs = getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0;
     gemm.routes = pass.routes;
     gemm.input = input_of_gemm1(pass, space.x, queue);
-    gemm.input.by_token = true;
+    gemm.input.pairs_per_row = pass.routes.slots();
     gemm.input.weighted = spec_.weight_on_input;
     gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
     gemm.tiles.capacity = pairs;
@@ -162,7 +162,6 @@ class GpuBackend final : public Backend {
     space.block_counts = arena.take<int>(std::int64_t{kMaxSortBlocks} * spec_.stored_experts());
     space.tiles.entries = arena.take<TileGroup>(pairs);
     space.tiles.pairs = arena.take<int>(pairs);
-    space.tiles.tokens = arena.take<int>(pairs);
     space.x = operand(0, tokens);
     space.h = operand(1, pairs);
     space.y = arena.take<std::uint8_t>(
@@ -176,7 +175,7 @@ class GpuBackend final : public Backend {
   [[nodiscard]] GemmInput staged_input(int gemm, const Operand& operand,
                                        const float* tensor_scale) const {
     GemmInput input{operand.rows, input_row_bytes(weights_[gemm].view())};
-    if (!reads_fp8(gemm)) {
+    if (!reads_fp8(gemm) || spec_.act_format == ActFormat::kFp8Tensor) {
       input.tensor_scale = tensor_scale;
     } else if (spec_.act_format == ActFormat::kFp8Block) {
       input.block_scales = operand.scales;
@@ -225,9 +224,6 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] GemmInput input_of_gemm2(const Pass& pass, const Workspace& space,
                                          GemmOutput::Kind written, const Queue& queue) const {
-    if (written == GemmOutput::Kind::kFp8Static) {
-      return {.rows = space.h.rows, .row_bytes = spec_.intermediate, .tensor_scale = static_scale(1)};
-    }
     if (written == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
       const int pairs = pass.x.rows * pass.routes.slots();
       const Matrix h{.experts = 1,

@@ -61,11 +61,20 @@ inline int input_row_bytes(const GemmWeights& weights) {
   return weights.depth * (has_fp8_operands(weights.policy) ? 1 : 2);
 }
 
+// What an epilogue needs to know of a task's expert.
+struct ExpertTerms {
+  static constexpr int kWords = 6;
+
+  float scales[2];
+  ActivationParams activation;
+  float input_scale;  // GemmInput::tensor_scale.
+};
+
 // E4M3 codes if the weights have FP8 operands, and BF16 otherwise.
 struct GemmInput {
   const std::uint8_t* rows = nullptr;
   int row_bytes = 0;
-  bool by_token = false;                // Rows are tokens (x) and not pairs (h).
+  unsigned pairs_per_row = 1;  // The slots of a token for x, and 1 for h.
   const float* block_scales = nullptr;  // Fp8BlockRows: [rows, depth blocks].
   const float* row_scales = nullptr;    // [rows], or null.
   const float* tensor_scale = nullptr;  // One value, or null.
@@ -94,12 +103,21 @@ struct Gemm {
   bool routes_are_ready = false;
   int knobs = 0;
 
-  // The product of the input's scales that are the same along a row.
-  [[nodiscard]] MOEFUSE_HD float row_factor(int pair, int token) const {
-    float factor = input.tensor_scale == nullptr ? 1.0F : *input.tensor_scale;
-    if (input.row_scales != nullptr) factor *= input.row_scales[input.by_token ? token : pair];
-    if (input.weighted) factor *= routes.weight(token, pair - token * routes.slots());
-    return factor;
+  // Where word `index` of ExpertTerms is. An absent input scale has no address.
+  [[nodiscard]] MOEFUSE_HD const float* term_address(int expert, int index) const {
+    if (index < 2) return weights.expert_scales + 2 * expert + index;
+    if (index == 5) return input.tensor_scale;
+    return &weights.activation_params[expert].alpha + (index - 2);
+  }
+
+  [[nodiscard]] MOEFUSE_HD bool has_row_factors() const {
+    return input.row_scales != nullptr || input.weighted;
+  }
+
+  // The product of the scales that differ between rows and are the same along one.
+  [[nodiscard]] MOEFUSE_HD float row_factor(int pair, int row) const {
+    const float factor = input.row_scales == nullptr ? 1.0F : input.row_scales[row];
+    return input.weighted ? factor * routes.weight(row, pair - row * routes.slots()) : factor;
   }
 };
 

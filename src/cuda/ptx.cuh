@@ -31,6 +31,13 @@ __device__ __forceinline__ void copy_async(std::uint32_t to, const void* from, b
                : "memory");
 }
 
+// ptxas 13.0 emits an illegal instruction for a copy with a cache policy if it can split the
+// destination into a per-thread and a uniform part. This returns an address that it cannot split.
+__device__ __forceinline__ std::uint32_t unsplittable(std::uint32_t address) {
+  return max(address, threadIdx.x % 2);
+}
+
+// `to` must be a constant distance from an unsplittable address.
 __device__ __forceinline__ void copy_weights_async(std::uint32_t to, const void* from, bool present,
                                                    std::uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
@@ -38,8 +45,11 @@ __device__ __forceinline__ void copy_weights_async(std::uint32_t to, const void*
                : "memory");
 }
 
-__device__ __forceinline__ void copy_word_async(std::uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+__device__ __forceinline__ void copy_word_async(std::uint32_t to, const void* from,
+                                                bool present = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 4 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {
@@ -49,10 +59,9 @@ __device__ __forceinline__ void commit_copies() {
 // Waits until at most `pending` groups, up to kMost, are still in flight.
 template <int kMost>
 __device__ __forceinline__ void wait_for_copies(int pending) {
-  if (kMost == 0 || pending >= kMost) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
-  } else if constexpr (kMost > 0) {
-    wait_for_copies<kMost - 1>(pending);
+  asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  if constexpr (kMost > 0) {
+    if (pending < kMost) wait_for_copies<kMost - 1>(pending);
   }
 }
 

@@ -6,77 +6,100 @@
 namespace moefuse::cuda {
 namespace {
 
-// Up to here one block is faster than two launches.
-constexpr int kSingleBlockPairs = 6144;
-constexpr int kPairsPerBlock = 2048;
+// Up to here every block counts all the pairs itself, which is faster than a second launch.
+constexpr int kRecountedPairs = 12288;
+constexpr int kLoadsInFlight = 4;
 
 __host__ __device__ int stored_experts(const Sort& sort) {
   return sort.routes.routed_experts + sort.routes.shared_experts;
 }
 
-// Calls visit(expert, pair, token) for the local pairs of this block's share.
-template <typename Visit>
-__device__ void for_each_local_pair(const Sort& sort, const Visit& visit) {
+// Calls visit(expert, pair) for the local pairs in [begin, end).
+template <int kBatch, typename Visit>
+__device__ __forceinline__ void for_each_local_pair(const Sort& sort, unsigned begin, unsigned end,
+                                                    const Visit& visit) {
   const unsigned slots = sort.routes.slots();
-  for (unsigned pair = blockIdx.x * blockDim.x + threadIdx.x; pair < sort.pairs;
-       pair += gridDim.x * blockDim.x) {
-    const unsigned token = pair / slots;
-    const int expert = sort.routes.local_expert(token, pair - token * slots);
-    if (expert >= 0) visit(expert, pair, token);
+#pragma unroll 1
+  for (unsigned first = begin + threadIdx.x; first < end; first += kBatch * blockDim.x) {
+    std::int64_t ids[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned pair = min(first + i * blockDim.x, end - 1);
+      ids[i] = sort.routes.stored_id(pair / slots, pair % slots);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned pair = first + i * blockDim.x;
+      const int expert = pair < end ? sort.routes.local_expert_of(ids[i], pair % slots) : -1;
+      if (expert >= 0) visit(expert, pair);
+    }
   }
 }
 
-// Waits for the predecessor and counts this block's share.
-__device__ void count_share(const Sort& sort, int* counts) {
-  for (int expert = threadIdx.x; expert < stored_experts(sort); expert += blockDim.x) {
-    counts[expert] = 0;
-  }
-  __syncthreads();
-  wait_for_predecessor();
-  for_each_local_pair(sort, [&](int expert, int, int) { atomicAdd(&counts[expert], 1); });
+// Where block `block`'s share of the pairs begins.
+__device__ unsigned share_begin(const Sort& sort, unsigned block) {
+  return min(block * ceil_div<unsigned>(sort.pairs, gridDim.x), sort.pairs);
+}
+
+__device__ void clear(int* counts, int size) {
+  for (int i = threadIdx.x; i < size; i += blockDim.x) counts[i] = 0;
   __syncthreads();
 }
 
 __global__ void __launch_bounds__(1024) count_kernel(const __grid_constant__ Sort sort) {
   extern __shared__ int counts[];
   release_successor();
-  count_share(sort, counts);
+  clear(counts, stored_experts(sort));
+  const unsigned begin = share_begin(sort, blockIdx.x);
+  const unsigned end = share_begin(sort, blockIdx.x + 1);
+  wait_for_predecessor();
+  for_each_local_pair<kLoadsInFlight>(sort, begin, end,
+                                      [&](int expert, unsigned) { atomicAdd(&counts[expert], 1); });
+  __syncthreads();
   for (int expert = threadIdx.x; expert < stored_experts(sort); expert += blockDim.x) {
     sort.block_counts[blockIdx.x * stored_experts(sort) + expert] = counts[expert];
   }
 }
 
 // Every block works out the whole prefix sum, then places its own share of pairs and of tiles.
-template <int kThreads>
+template <int kThreads, int kBatch>
 __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ Sort sort) {
   using Scan = cub::BlockScan<std::uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
-  extern __shared__ int cursors[];
+  extern __shared__ int cursors[];  // At first, each expert's rows in earlier blocks' shares.
   const int experts = stored_experts(sort);
+  int* other_rows = cursors + experts;
   const TileList& list = sort.tiles;
+  const unsigned begin = share_begin(sort, blockIdx.x);
+  const unsigned end = share_begin(sort, blockIdx.x + 1);
 
   release_successor();
-  if (gridDim.x == 1) {
-    count_share(sort, cursors);
+  clear(cursors, 2 * experts);
+  wait_for_predecessor();
+  if (sort.pairs <= kRecountedPairs) {
+    for_each_local_pair<kBatch>(sort, 0, sort.pairs, [&](int expert, unsigned pair) {
+      atomicAdd((pair < begin ? cursors : other_rows) + expert, 1);
+    });
   } else {
-    wait_for_predecessor();
+    const unsigned size = gridDim.x * experts;
+    for (unsigned first = threadIdx.x; first < size; first += 8 * kThreads) {
+      int counts[8];
+      for (int i = 0; i < 8; ++i) {
+        counts[i] = first + i * kThreads < size ? sort.block_counts[first + i * kThreads] : 0;
+      }
+      for (int i = 0; i < 8; ++i) {
+        const unsigned index = first + i * kThreads;
+        if (counts[i] == 0) continue;
+        atomicAdd((index < blockIdx.x * experts ? cursors : other_rows) + index % experts, counts[i]);
+      }
+    }
   }
+  __syncthreads();
 
   std::uint64_t placed = 0;  // Tiles in the high half and rows in the low: one scan sums both.
   for (int first = 0; first < experts; first += kThreads) {
     const int expert = first + threadIdx.x;
-    int rows = 0;
-    int earlier_rows = 0;
-    if (expert < experts && gridDim.x == 1) {
-      rows = cursors[expert];
-    } else if (expert < experts) {
-#pragma unroll 16
-      for (int block = 0; block < gridDim.x; ++block) {
-        const int count = sort.block_counts[block * experts + expert];
-        rows += count;
-        if (block < blockIdx.x) earlier_rows += count;
-      }
-    }
+    const int rows = expert < experts ? cursors[expert] + other_rows[expert] : 0;
     const int tiles = ceil_div<unsigned>(rows, list.tile_tokens);
     std::uint64_t before;
     std::uint64_t total;
@@ -85,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     placed += total;
 
     const TileGroup whole{expert, static_cast<int>(before), rows, static_cast<int>(before >> 32)};
-    if (expert < experts) cursors[expert] = whole.first_row + earlier_rows;
+    if (expert < experts) cursors[expert] += whole.first_row;
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       list.entries[whole.first_tile + tile] =
           tiles == 1 ? whole : group_of(whole, tile, list.tile_tokens);
@@ -93,10 +116,8 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     __syncthreads();
   }
 
-  for_each_local_pair(sort, [&](int expert, int pair, int token) {
-    const int row = atomicAdd(&cursors[expert], 1);
-    list.pairs[row] = pair;
-    list.tokens[row] = token;
+  for_each_local_pair<kBatch>(sort, begin, end, [&](int expert, unsigned pair) {
+    list.pairs[atomicAdd(&cursors[expert], 1)] = pair;
   });
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   for (unsigned tile = (placed >> 32) + thread; tile < list.capacity;
@@ -109,17 +130,17 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
 }  // namespace
 
 void sort_pairs(const Sort& sort, const Queue& queue) {
-  const std::size_t shared_bytes = stored_experts(sort) * sizeof(int);
+  const std::size_t shared_bytes = 2 * stored_experts(sort) * sizeof(int);
   if (std::max(sort.pairs, stored_experts(sort)) <= 512) {
-    launch("sort", place_kernel<512>, {1, 512, shared_bytes}, queue, sort);
+    launch("sort", place_kernel<512, 1>, {1, 512, shared_bytes}, queue, sort);
     return;
   }
-  Grid grid{1, 1024, shared_bytes};
-  if (sort.pairs > kSingleBlockPairs) {
-    grid.blocks = std::min(kMaxSortBlocks, sort.pairs / kPairsPerBlock);
-    launch("count", count_kernel, grid, queue, sort);
-  }
-  launch("sort", place_kernel<1024>, grid, queue, sort);
+  // Scattered stores are slow, so even a short list is spread over many multiprocessors.
+  const bool recount = sort.pairs <= kRecountedPairs;
+  const int blocks = std::min(kMaxSortBlocks, ceil_div(sort.pairs, recount ? 256 : 1024));
+  const Grid grid{static_cast<unsigned>(blocks), 1024, shared_bytes};
+  if (!recount) launch("count", count_kernel, grid, queue, sort);
+  launch("sort", place_kernel<1024, kLoadsInFlight>, grid, queue, sort);
 }
 
 }  // namespace moefuse::cuda

@@ -44,8 +44,7 @@ struct TileList {
   TileGroup* entries = nullptr;  // Null: unsorted. Pair p is row p and, if local, tile p.
   int capacity = 0;
   int tile_tokens = 0;
-  int* pairs = nullptr;   // The pair of each sorted row,
-  int* tokens = nullptr;  // and its token.
+  int* pairs = nullptr;  // The pair of each sorted row.
 
   // Task `index` when each tile has `parts` tasks. A group's tiles are as even as whole MMA widths
   // allow: a narrow remainder would load as many weights as a full tile and do little with them.

@@ -31,12 +31,27 @@ MOEFUSE_HD Real at_least(Real value, Real bound) {
 
 template <typename Real>
 MOEFUSE_HD Real sigmoid(Real value) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + __expf(-value));
-#else
   return 1 / (1 + std::exp(-value));
-#endif
 }
+
+#ifdef __CUDA_ARCH__
+// The same in one instruction each, or two for the sigmoid's exponential and reciprocal.
+MOEFUSE_HD float at_most(float value, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+
+MOEFUSE_HD float at_least(float value, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+
+MOEFUSE_HD float sigmoid(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * -1.44269504F));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(1.0F + value));
+  return value;
+}
+#endif
 
 template <typename Real>
 MOEFUSE_HD Real gelu(Real value) {

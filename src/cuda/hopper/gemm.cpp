@@ -11,26 +11,34 @@ KernelPointer kernel_for(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return kernel_of<Policy>(); });
 }
 
-// Bytes [experts, features, row], in boxes of one step of half a block. Reads past an edge give 0.
+// A box is one step of a block: of half a block's rows in place, or all its units' chunks, each
+// in two pieces because a box's side is at most 256 elements. Reads past an edge give zeros.
 CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
   void* entry = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
         "looking up cuTensorMapEncodeTiled");
   const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
 
-  const std::array sizes{static_cast<cuuint64_t>(input_row_bytes(weights)),
-                         static_cast<cuuint64_t>(weights.features),
-                         static_cast<cuuint64_t>(weights.experts)};
-  const std::array strides{static_cast<cuuint64_t>(weights.row_stride[half]),
-                           static_cast<cuuint64_t>(weights.expert_stride[half])};
-  const std::array<cuuint32_t, 3> box{kStepBytes, kBlockRows / 2, 1};
-  const std::array<cuuint32_t, 3> dense{1, 1, 1};
+  const bool packed = is_packed(weights.policy);
+  const auto row_stride = static_cast<cuuint64_t>(weights.row_stride[half]);
+  const cuuint32_t piece = packed ? weights.chunk_bytes / 2 : input_row_bytes(weights);
+  const cuuint32_t element = packed ? 8 : 1;
+  const std::array<cuuint64_t, 4> sizes{piece / element, packed ? row_stride / piece : 1,
+                                        static_cast<cuuint64_t>(packed ? weights.units() : weights.features),
+                                        static_cast<cuuint64_t>(weights.experts)};
+  const std::array<cuuint64_t, 3> strides{piece, row_stride,
+                                          static_cast<cuuint64_t>(weights.expert_stride[half])};
+  using Box = std::array<cuuint32_t, 4>;
+  const Box box =
+      packed ? Box{piece / element, 2, kBlockUnits, 1} : Box{kStepBytes, 1, kBlockRows / 2, 1};
+  const Box dense{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::uint8_t*>(weights.data[half]),
-      sizes.data(), strides.data(), box.data(), dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, static_cast<CUtensorMapL2promotion>(promo),
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      &map, packed ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 4,
+      const_cast<std::uint8_t*>(weights.data[half]), sizes.data(), strides.data(), box.data(),
+      dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+      static_cast<CUtensorMapL2promotion>(promo), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }
@@ -41,9 +49,8 @@ CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
 
 WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits) {
   allow_shared_memory(kernel_for(weights.policy), limits.shared_bytes_per_block);
-  if (is_packed(weights.policy)) return {};
   const int promo = getenv("PROMO") ? atoi(getenv("PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-  return {{map_of(weights, 0, promo), map_of(weights, 1, promo)}};
+  return {{map_of(weights, 0, promo), map_of(weights, is_packed(weights.policy) ? 0 : 1, promo)}};
 }
 
 void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
@@ -53,7 +60,7 @@ void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
   const std::int64_t tasks = std::int64_t{gemm.tiles.capacity} * geometry.parts;
   const Grid grid{static_cast<unsigned>(std::min<std::int64_t>(tasks, limits.multiprocessors)),
                   kThreads, static_cast<std::size_t>(geometry.shared_bytes)};
-  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, maps);
+  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, getenv("PROMO") ? configure(gemm.weights, limits) : maps);
 }
 
 }  // namespace moefuse::cuda::hopper

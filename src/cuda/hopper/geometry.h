@@ -28,8 +28,9 @@ inline constexpr int kMaxFp8TileTokens = 128;
 inline constexpr int kRoundTokens = 32;    // The epilogue stores this many rows at a time,
 inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
 inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
-inline constexpr int kControlBytes = 3072;
 inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
+
+constexpr int control_bytes(bool fp8) { return fp8 ? 4096 : 3072; }
 
 struct Geometry {
   int blocks = 0;  // Of weights, in one expert.
@@ -68,13 +69,14 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int exp
   geometry.weight_bytes =
       is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
-  const int budget = limits.shared_bytes_per_block - kStagingBytes - kControlBytes;
+  const int fixed_bytes = kStagingBytes + control_bytes(has_fp8_operands(weights.policy));
+  const int budget = limits.shared_bytes_per_block - fixed_bytes;
   geometry.stages =
       std::min(kMaxStages, budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
   geometry.weights_offset = geometry.stages * geometry.input_bytes;
   geometry.scales_offset = geometry.weights_offset + geometry.stages * geometry.weight_bytes;
   geometry.staging_offset = round_up(geometry.scales_offset + geometry.stages * scale_bytes, 128);
-  geometry.shared_bytes = geometry.staging_offset + kStagingBytes + kControlBytes;
+  geometry.shared_bytes = geometry.staging_offset + fixed_bytes;
   return geometry;
 }
 

@@ -13,7 +13,7 @@ __device__ __forceinline__ void consume(Consumer self) {
   std::uint32_t turn_parity = self.group ^ 1;
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
-    const TaskSlot& task = pipeline.control().tasks[slot.index];
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
     if (task.rows == 0) return;
     for (int block = task.first_block; block < task.end_block; ++block) {
       const Epilogue<Policy> epilogue(self, task, block);
@@ -30,7 +30,7 @@ __device__ __forceinline__ void consume(Consumer self) {
       // The warpgroups take turns in the epilogue. That puts one a little ahead of the other, so
       // the tensor cores have work while either stores.
       wait(pipeline.task_described(slot.index), slot.parity);
-      const bool turns = !epilogue.joint() && !(self.gemm.knobs & 4);
+      const bool turns = !stores_jointly<Policy>(self.gemm.weights.gated, self.gemm.output.kind) && !(self.gemm.knobs & 4);
       if (turns) wait(pipeline.epilogue_turn(self.group), turn_parity);
       epilogue.run(sums);
       if (turns) arrive_as_warp(pipeline.epilogue_turn(self.group ^ 1));
@@ -49,15 +49,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!gemm.routes_are_ready) wait_for_predecessor();
   release_successor();
 
-  constexpr int kLoaderRegisters = BlockScaled<Policy> ? 56 : 40;
+  constexpr int kLoaderRegisters = 40;
   // The shuffle tells the compiler that a warp's lanes agree, which wgmma's operands need.
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
   if (warp >= kConsumerWarps) {
     give_up_registers<kLoaderRegisters>();
     if (warp == kConsumerWarps) {
-      schedule<Policy>(gemm, maps, pipeline);
+      schedule<Policy>(gemm, pipeline);
+    } else if (warp == kConsumerWarps + 1) {
+      if (elect_one()) stream_weights<Policy>(gemm, maps, pipeline);
     } else {
-      wait_for_predecessor();
       gather<Policy>(gemm, pipeline);
     }
   } else {

@@ -21,7 +21,6 @@ struct Consumer {
 
   __device__ void wait_for_stage() const {
     wait(pipeline.stage_full(stage.index), stage.parity);
-    if (gemm.knobs & 8) fence_async_proxy();  // The input arrived by ordinary asynchronous copies.
   }
 
   // Moves on, and returns the barrier that frees the stage left behind.

@@ -7,37 +7,40 @@
 namespace moefuse::cuda::hopper {
 
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kGatherWarps = 3;
-inline constexpr int kGatherThreads = 32 * kGatherWarps;
+inline constexpr int kGatherThreads = 64;
 inline constexpr int kTaskSlots = 2;
 
 template <typename Policy>
 inline constexpr int kMaxWidth = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
 
+// Only FP8 activations commonly have a scale for each row, and only their stages leave room.
+template <typename Policy>
+inline constexpr bool kKeepsRowFactors = Fp8Operands<Policy> && !BlockScaled<Policy>;
+
+template <typename Policy>
 struct alignas(16) TaskSlot {
-  // From the scheduler.
+  // Ready when the task is posted.
   int expert;
-  int first_row;
   int rows;  // 0: there are no more tasks.
   int first_block;
   int end_block;
-  // From the gathering warps, for the epilogue.
-  float expert_scales[2];
-  ActivationParams activation;
-  int pairs[kMaxTileTokens];
-  float factors[kMaxTileTokens];
+  bool shares_weights;
+  // Ready when it is described. Rows past the last are -1.
+  ExpertTerms terms;
+  alignas(16) int pairs[kMaxWidth<Policy>];
+  int sources[kMaxWidth<Policy>];  // Rows of the input.
+  float factors[kKeepsRowFactors<Policy> ? kMaxWidth<Policy> : 1];
 };
 
-struct Control {
+struct Barriers {
   std::uint64_t stage_full[kMaxStages];
   std::uint64_t stage_free[kMaxStages];
   std::uint64_t task_posted[kTaskSlots];
   std::uint64_t task_described[kTaskSlots];
   std::uint64_t task_free[kTaskSlots];
+  std::uint64_t task_wanted[kTaskSlots];
   std::uint64_t epilogue_turn[2];
-  TaskSlot tasks[kTaskSlots];
 };
-static_assert(sizeof(Control) <= kControlBytes);
 
 // A place in a ring of barriers.
 struct RingCursor {
@@ -57,8 +60,15 @@ extern __shared__ __align__(1024) std::uint8_t wgmma_shared[];
 struct Pipeline {
   const Geometry& geometry;
 
-  __device__ Control& control() const {
-    return *reinterpret_cast<Control*>(wgmma_shared + geometry.staging_offset + kStagingBytes);
+  __device__ Barriers& control() const {
+    return *reinterpret_cast<Barriers*>(wgmma_shared + geometry.staging_offset + kStagingBytes);
+  }
+  template <typename Policy>
+  __device__ TaskSlot<Policy>& task(int slot) const {
+    static_assert(sizeof(Barriers) % 16 == 0);
+    static_assert(sizeof(Barriers) + kTaskSlots * sizeof(TaskSlot<Policy>) <=
+                  control_bytes(Fp8Operands<Policy>));
+    return reinterpret_cast<TaskSlot<Policy>*>(&control() + 1)[slot];
   }
   __device__ static std::uint32_t address(int offset) {
     return shared_address(wgmma_shared) + offset;
@@ -78,6 +88,7 @@ struct Pipeline {
   __device__ std::uint32_t task_posted(int i) const { return at(control().task_posted, i); }
   __device__ std::uint32_t task_described(int i) const { return at(control().task_described, i); }
   __device__ std::uint32_t task_free(int i) const { return at(control().task_free, i); }
+  __device__ std::uint32_t task_wanted(int i) const { return at(control().task_wanted, i); }
   __device__ std::uint32_t epilogue_turn(int i) const { return at(control().epilogue_turn, i); }
 
   __device__ void init() const {
@@ -88,7 +99,8 @@ struct Pipeline {
     }
     if (i < kTaskSlots) {
       init_barrier(task_posted(i), 1);
-      init_barrier(task_described(i), kGatherWarps);
+      init_barrier(task_described(i), 1);
+      init_barrier(task_wanted(i), 1);
       init_barrier(task_free(i), kConsumerWarps);
     }
     if (i < 2) init_barrier(epilogue_turn(i), kConsumerWarps / 2);

@@ -1,5 +1,5 @@
-// The loading warpgroup. Its first warp draws tasks and starts the weights' bulk copies. The other
-// three gather input rows, which the copy engine cannot do.
+// The loading warpgroup. One warp draws tasks, one thread starts the weights' bulk copies, and two
+// warps gather input rows, which the copy engine cannot do.
 #pragma once
 
 #include "cuda/hopper/gemm.h"
@@ -7,178 +7,177 @@
 
 namespace moefuse::cuda::hopper {
 
+// Fills in the rows and terms of a posted task.
 template <typename Policy>
-__device__ __forceinline__ void stream_block(const Gemm& gemm, const WeightMaps& maps,
-                                             const Pipeline& pipeline, const Task& task, int block,
-                                             int step, int stage) {
-  const GemmWeights& weights = gemm.weights;
+__device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task,
+                                              TaskSlot<Policy>& slot) {
+  constexpr int kLaneRows = kMaxWidth<Policy> / 32;
   const int lane = threadIdx.x % 32;
-  const std::uint32_t to = Pipeline::address(pipeline.weights(stage));
-  const std::uint32_t full = pipeline.stage_full(stage);
-  const std::uint64_t policy = weight_cache_policy(task.shares_weights || (gemm.knobs & 1));
-  if constexpr (Packed<Policy>) {
-    // Units past the last are not copied. The stale bytes in their place give sums that no one reads.
-    const int units = min(kBlockUnits, weights.units() - block * kBlockUnits);
-    const int bytes = chunk_bytes<Policy>(weights.layout);
-    if (lane == 0) arrive_expecting(full, units * bytes);
-    if (lane < units) {
-      const std::uint8_t* from = weights.data[0] + task.expert * weights.expert_stride[0] +
-                                 (block * kBlockUnits + lane) * weights.row_stride[0];
-      copy_bulk(to + lane * bytes, from + step * bytes, bytes, full, policy);
-    }
-  } else if (lane == 0) {
-    constexpr int kHalfRows = kBlockRows / 2;
-    arrive_expecting(full, kBlockRows * kStepBytes);
+  int pairs[kLaneRows];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = (weights.gated ? block : 2 * block + half) * kHalfRows;
-      copy_box(to + half * kHalfRows * kStepBytes, maps.halves[half],
-               {step * kStepBytes, row, task.expert}, full, policy);
+  for (int i = 0; i < kLaneRows; ++i) {
+    pairs[i] = 32 * i + lane < task.rows ? gemm.tiles.pairs[task.first_row + 32 * i + lane] : -1;
+  }
+  if (lane < ExpertTerms::kWords) {
+    const float* term = gemm.term_address(task.expert, lane);
+    reinterpret_cast<float*>(&slot.terms)[lane] = term == nullptr ? 1.0F : *term;
+  }
+  wait_for_predecessor();
+#pragma unroll
+  for (int i = 0; i < kLaneRows; ++i) {
+    const int source = pairs[i] < 0 ? -1 : static_cast<int>(pairs[i] / gemm.input.pairs_per_row);
+    slot.pairs[32 * i + lane] = pairs[i];
+    slot.sources[32 * i + lane] = source;
+    if constexpr (kKeepsRowFactors<Policy>) {
+      slot.factors[32 * i + lane] = source < 0 ? 0.0F : gemm.row_factor(pairs[i], source);
     }
   }
 }
 
-// Tasks are drawn from a counter as late as possible, so a slow or absent block delays no other.
+// Tasks are drawn from a counter, and only when the last one's loads are nearly all under way, so
+// that a slow or absent block holds back no work.
 template <typename Policy>
-__device__ __forceinline__ void schedule(const Gemm& gemm, const WeightMaps& maps,
-                                         const Pipeline& pipeline) {
+__device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipeline) {
   const Geometry& geometry = pipeline.geometry;
   const bool leader = threadIdx.x % 32 == 0;
-  if (!Packed<Policy> && leader) {
-    prefetch_map(maps.halves[0]);
-    prefetch_map(maps.halves[1]);
-  }
-  RingCursor stage;
   unsigned index = blockIdx.x;
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     const Task task = gemm.tiles.task(index, geometry.parts);
-    const int first_block = task.part * geometry.run;
-    const int end_block = min(first_block + geometry.run, geometry.blocks);
+    TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index);
     wait(pipeline.task_free(slot.index), slot.parity ^ 1);
     if (leader) {
-      TaskSlot& posted = pipeline.control().tasks[slot.index];
       posted.expert = task.expert;
-      posted.first_row = task.first_row;
       posted.rows = task.rows;
-      posted.first_block = first_block;
-      posted.end_block = end_block;
+      posted.first_block = task.part * geometry.run;
+      posted.end_block = min((task.part + 1) * geometry.run, geometry.blocks);
+      posted.shares_weights = task.shares_weights;
       arrive(pipeline.task_posted(slot.index));
     }
-    if (task.rows == 0) return;
+    if (task.rows == 0) break;
+    describe_task(gemm, task, posted);
+    arrive_as_warp(pipeline.task_described(slot.index));
 
-    constexpr int kLookahead = 3;  // Steps that hide the counter's latency.
-    unsigned ticket = 0;
-    for (int block = first_block; block < end_block; ++block) {
-#pragma unroll 1
-      for (int step = 0; step < geometry.steps; ++step, stage.advance(geometry.stages)) {
-        if (leader && block == end_block - 1 && step == max(geometry.steps - kLookahead, 0)) {
-          ticket = atomicInc(gemm.ticket, ~0U);
-        }
-        wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
-        stream_block<Policy>(gemm, maps, pipeline, task, block, step, stage.index);
-      }
-    }
-    index = gridDim.x + __shfl_sync(0xFFFFFFFFU, ticket, 0);
+    wait(pipeline.task_wanted(slot.index), slot.parity);
+    if (leader) index = gridDim.x + atomicAdd(gemm.ticket, 1);
+    index = __shfl_sync(0xFFFFFFFFU, index, 0);
   }
-}
-
-// copy_async from row `row`, or nothing if that is negative. A predicate, where C++ would branch.
-__device__ __forceinline__ void copy_row_piece(std::uint32_t to, const void* first_row, int row,
-                                               int row_bytes, bool present) {
-  asm volatile(
-      "{\n.reg .pred wanted;\n.reg .b64 from;\n"
-      "setp.ge.s32 wanted, %2, 0;\n"
-      "mad.wide.s32 from, %2, %3, %1;\n"
-      "@wanted cp.async.cg.shared.global [%0], [from], 16, %4;\n}" ::"r"(to),
-      "l"(first_row), "r"(row), "r"(row_bytes), "r"(present ? 16 : 0)
-      : "memory");
-}
-
-// Leaves in the slot what the epilogue would otherwise wait for.
-__device__ __forceinline__ void describe_task(const Gemm& gemm, TaskSlot& task, int thread) {
-#pragma unroll 1
-  for (int row = thread; row < task.rows; row += kGatherThreads) {
-    const int pair = gemm.tiles.pairs[task.first_row + row];
-    task.factors[row] = gemm.row_factor(pair, gemm.tiles.tokens[task.first_row + row]);
-    task.pairs[row] = pair;
-  }
+  // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.
+  wait_for_predecessor();
 }
 
 template <typename Policy>
+__device__ __forceinline__ void stream_weights(const Gemm& gemm, const WeightMaps& maps,
+                                               const Pipeline& pipeline) {
+  const Geometry& geometry = pipeline.geometry;
+  prefetch_map(maps.halves[0]);
+  prefetch_map(maps.halves[1]);
+  RingCursor stage;
+  for (RingCursor slot;; slot.advance(kTaskSlots)) {
+    wait(pipeline.task_posted(slot.index), slot.parity);
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+    if (task.rows == 0) return;
+    const int expert = task.expert;
+    const std::uint64_t policy = weight_cache_policy(task.shares_weights || (gemm.knobs & 1));
+
+    constexpr int kLookahead = 8;  // Steps that hide the drawing of the next task.
+    int block = task.first_block;
+    int left = (task.end_block - block) * geometry.steps;
+    const int want_at = min(left, kLookahead);
+#pragma unroll 1
+    for (int step = 0; left > 0; --left, stage.advance(geometry.stages)) {
+      if (left == want_at) arrive(pipeline.task_wanted(slot.index));
+      const std::uint32_t to = Pipeline::address(pipeline.weights(stage.index));
+      const std::uint32_t full = pipeline.stage_full(stage.index);
+      wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
+      arrive_expecting(full, geometry.weight_bytes);
+      if constexpr (Packed<Policy>) {
+        copy_box(to, maps.halves[0], {0, 2 * step, block * kBlockUnits, expert}, full, policy);
+      } else {
+        constexpr int kHalfRows = kBlockRows / 2;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int row = (gemm.weights.gated ? block : 2 * block + half) * kHalfRows;
+          copy_box(to + half * kHalfRows * kStepBytes, maps.halves[half],
+                   {step * kStepBytes, 0, row, expert}, full, policy);
+        }
+      }
+      if (++step == geometry.steps) {
+        step = 0;
+        ++block;
+      }
+    }
+  }
+}
+
+// Copies kBytes from row `row`, or nothing if that is negative. A predicate, where C++ would branch.
+// Without `present`, the bytes are zeros.
+#define MOEFUSE_DEFINE_ROW_COPY(name, instruction, bytes)                                       \
+  __device__ __forceinline__ void name(std::uint32_t to, const void* first_row, int row,        \
+                                       int row_bytes, bool present) {                           \
+    asm volatile(                                                                               \
+        "{\n.reg .pred wanted;\n.reg .b64 from;\nsetp.ge.s32 wanted, %2, 0;\n"                  \
+        "mad.wide.s32 from, %2, %3, %1;\n@wanted " instruction " [%0], [from], " #bytes         \
+        ", %4;\n}" ::"r"(to),                                                                   \
+        "l"(first_row), "r"(row), "r"(row_bytes), "r"(present ? bytes : 0)                      \
+        : "memory");                                                                            \
+  }
+MOEFUSE_DEFINE_ROW_COPY(copy_row_piece, "cp.async.cg.shared.global", 16)
+MOEFUSE_DEFINE_ROW_COPY(copy_row_word, "cp.async.ca.shared.global", 4)
+#undef MOEFUSE_DEFINE_ROW_COPY
+
+// Eight lanes copy a row, and a thread has four successive rows out of every 32.
+template <typename Policy>
 __device__ __forceinline__ void gather(const Gemm& gemm, const Pipeline& pipeline) {
-  // Eight lanes copy a row. A warp takes every third group of eight rows, in two passes.
-  constexpr int kPasses = 2 * ceil_div(kMaxWidth<Policy>, 8 * kGatherWarps);
-  const auto pass_row = [](int pass) { return pass / 2 * 8 * kGatherWarps + pass % 2 * 4; };
   const Geometry& geometry = pipeline.geometry;
   const GemmWeights& weights = gemm.weights;
   const GemmInput& input = gemm.input;
-  const int thread = threadIdx.x - (kThreads - kGatherThreads);
-  const int first_row = thread / 32 * 8 + thread % 32 / 8;
+  const int thread = threadIdx.x % kGatherThreads;
+  const int first_row = thread / 8 * 4;
   const int piece = thread % 8;
 
   RingCursor stage;
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
-    TaskSlot& task = pipeline.control().tasks[slot.index];
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
     const int rows = task.rows;
     if (rows == 0) return;
-    const int expert = task.expert;
-    const int end_block = task.end_block;
-    const int* sorted = (input.by_token ? gemm.tiles.tokens : gemm.tiles.pairs) + task.first_row;
-    // Lane 4 * (pass % 8) + i keeps the source of the pass's i-th row, or -1.
-    int sources[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = thread / 32 * 8 + pass_row(8 * i + thread % 32 / 4) + thread % 4;
-      sources[i] = row < rows ? sorted[row] : -1;
-    }
-    std::uint32_t scale_sources[2];
-    if constexpr (BlockScaled<Policy>) {
-      scale_sources[0] = sorted[min(thread, rows - 1)];
-      scale_sources[1] = sorted[min(thread + kGatherThreads, rows - 1)];
-    }
-    if (thread >= kGatherThreads - 5) {
-      static_assert(offsetof(TaskSlot, activation) == offsetof(TaskSlot, expert_scales) + 8);
-      const int i = kGatherThreads - 1 - thread;
-      const auto* params = reinterpret_cast<const float*>(weights.activation_params + expert);
-      copy_word_async(shared_address(task.expert_scales) + 4 * i,
-                      i < 2 ? weights.expert_scales + 2 * expert + i : params + (i - 2));
-    }
-    int block = task.first_block;
-    describe_task(gemm, task, thread);
-    arrive_as_warp(pipeline.task_described(slot.index));
+    wait(pipeline.task_described(slot.index), slot.parity);
+    wait_for_predecessor();
+    const int4* sources = reinterpret_cast<const int4*>(task.sources + first_row);
 
-    for (; block < end_block; ++block) {
+    for (int block = task.first_block, end = task.end_block; block < end; ++block) {
+      const float* strip_scales = nullptr;
+      if constexpr (BlockScaled<Policy>) {
+        const int strip = thread % 16;
+        strip_scales = weights.gated ? weights.scales_of(task.expert, strip / 8, block * 8 + strip % 8)
+                                     : weights.scales_of(task.expert, 0, block * 16 + strip);
+      }
 #pragma unroll 1
       for (int step = 0; step < geometry.steps; ++step, stage.advance(geometry.stages)) {
         const int offset = step * kStepBytes + piece * 16;
-        const std::uint8_t* from = input.rows + offset;
-        const std::uint32_t to = Pipeline::address(pipeline.input(stage.index));
+        const std::uint32_t to =
+            Pipeline::address(pipeline.input(stage.index)) + swizzled(first_row, piece, kStepBytes);
+        int4 next = sources[0];
         wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass % 4 == 2 && rows <= pass_row(pass)) break;
-          const int source =
-              __shfl_sync(0xFFFFFFFFU, sources[pass / 8], pass % 8 * 4 + thread % 32 / 8);
-          copy_row_piece(to + swizzled(first_row + pass % 2 * 4, piece, kStepBytes) +
-                             pass_row(pass / 2 * 2) * kStepBytes,
-                         from, source, input.row_bytes, offset < input.row_bytes);
+        for (int base = 0; base < kMaxWidth<Policy>; base += 32) {
+          if ((base == 32 || base == 96) && rows <= base) break;
+          const int four[] = {next.x, next.y, next.z, next.w};
+          if (base + 32 < kMaxWidth<Policy>) next = sources[base / 4 + 8];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            copy_row_piece((to ^ i << 4) + (base + i) * kStepBytes, input.rows + offset, four[i],
+                           input.row_bytes, offset < input.row_bytes);
+          }
         }
         if constexpr (BlockScaled<Policy>) {
-          const std::uint32_t scales = Pipeline::address(pipeline.scales(stage.index));
+          const std::uint32_t scales = Pipeline::address(pipeline.scales(stage.index)) + 4 * thread;
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            if (thread + i * kGatherThreads >= rows) continue;
-            copy_word_async(scales + 4 * (thread + i * kGatherThreads),
-                            input.block_scales +
-                                std::uint64_t{scale_sources[i]} * unsigned(geometry.steps) + step);
+          for (int base = 0; base < kMaxWidth<Policy>; base += kGatherThreads) {
+            copy_row_word(scales + 4 * base, input.block_scales + step, task.sources[base + thread],
+                          4 * geometry.steps, true);
           }
-          if (const int strip = thread - (kGatherThreads - 16); strip >= 0) {
-            const float* strip_scales = weights.gated
-                                            ? weights.scales_of(expert, strip / 8, block * 8 + strip % 8)
-                                            : weights.scales_of(expert, 0, block * 16 + strip);
-            copy_word_async(scales + 4 * (kMaxFp8TileTokens + strip), strip_scales + step);
-          }
+          if (thread < 16) copy_word_async(scales + 4 * kMaxFp8TileTokens, strip_scales + step);
         }
         arrive_after_copies(pipeline.stage_full(stage.index));
       }

@@ -52,22 +52,23 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void copy_bulk(std::uint32_t to, const void* from, int bytes,
-                                          std::uint32_t barrier, std::uint64_t policy) {
+// The copy engine's transfer of the box at `corner`.
+__device__ __forceinline__ void copy_box(std::uint32_t to, const CUtensorMap& map, int4 corner,
+                                         std::uint32_t barrier, std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier),
+      "l"(policy)
       : "memory");
 }
 
-__device__ __forceinline__ void copy_box(std::uint32_t to, const CUtensorMap& map, int3 corner,
-                                         std::uint32_t barrier, std::uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier), "l"(policy)
-      : "memory");
+// True in one lane of the warp.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

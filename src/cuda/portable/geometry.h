@@ -17,7 +17,7 @@ inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kGroupTokens = 8;  // The width of one MMA.
 inline constexpr int kMaxTileTokens = 64;
 inline constexpr int kMaxStages = 6;
-inline constexpr int kTaskTableBytes = 3072;
+inline constexpr int kTaskTableBytes = 3328;
 
 // Input bytes of one token in one step. Four-bit weights take two chunks, to spread a step's
 // fixed cost over as many bytes of weights as the other formats have.
@@ -31,6 +31,8 @@ constexpr int resident_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 
 
 struct Geometry {
   int split_log2 = 0;
+  int features_log2 = 0;  // Of a task.
+  int units = 0;
   int parts = 0;  // Tasks in a tile.
   int slices = 0;  // Warps' steps along the depth.
   int steps = 0;  // Stages in a task.
@@ -38,6 +40,7 @@ struct Geometry {
   int scales_offset = 0;
   int stage_bytes = 0;
   int stages = 0;  // Under 2: the shape does not fit.
+  int ring_bytes = 0;
   int blocks_per_multiprocessor = 0;
 };
 
@@ -47,6 +50,8 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int spl
     constexpr int kBytes = kStepBytes<Policy>;
     Geometry geometry;
     geometry.split_log2 = __builtin_ctz(split);
+    geometry.features_log2 = __builtin_ctz(weights.unit_features() * kWarps / split);
+    geometry.units = weights.units();
     geometry.parts = ceil_div(weights.units(), kWarps / split);
     geometry.slices = ceil_div(input_row_bytes(weights), kBytes);
     geometry.steps = ceil_div(geometry.slices, split);
@@ -63,6 +68,7 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int spl
       geometry.stages = std::min(kMaxStages, (budget - kTaskTableBytes) / geometry.stage_bytes);
       geometry.blocks_per_multiprocessor = blocks;
     }
+    geometry.ring_bytes = geometry.stages * geometry.stage_bytes;
     return geometry;
   });
 }

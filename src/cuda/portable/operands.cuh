@@ -1,4 +1,4 @@
-// One warp's step in the mma.sync kernel: how its weights reach shared memory, and the product.
+// One warp's step in the mma.sync kernel: the product of its operands in shared memory.
 #pragma once
 
 #include "cuda/portable/geometry.h"
@@ -9,56 +9,6 @@ namespace moefuse::cuda::portable {
 // [strip][group of 8 tokens]: (row g, token 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
 template <int kGroups>
 using Sums = float[2][kGroups][4];
-
-struct WeightStep {
-  int expert;
-  int unit;
-  int slice;  // Which kStepBytes of the input row.
-  std::uint64_t cache_policy;
-};
-
-template <Packed Policy>
-__device__ __forceinline__ void copy_weights(const GemmWeights& weights, const WeightStep& step,
-                                             std::uint32_t to, std::uint32_t /*scales_to*/) {
-  constexpr int kChunks = kStepBytes<Policy> / 128;
-  const int lane_offset = threadIdx.x % 32 * 16;
-  const int chunk = chunk_bytes<Policy>(weights.layout);
-  const int offset = step.slice * kChunks * chunk + lane_offset;
-  const int end = static_cast<int>(weights.row_stride[0]);
-  const std::uint8_t* from = weights.data[0] + step.expert * weights.expert_stride[0] +
-                             std::int64_t{step.unit} * end + offset;
-  // A chunk past the end becomes zeros, which every codec decodes to zeros.
-#pragma unroll
-  for (int i = 0; i < kChunks * (Policy::kCodeBytes + 512); i += 512) {
-    if (i < kChunks * Policy::kCodeBytes || i + lane_offset < kChunks * chunk) {
-      copy_weights_async(to + i + lane_offset, from + i, offset + i < end, step.cache_policy);
-    }
-  }
-}
-
-template <typename Policy>
-__device__ __forceinline__ void copy_weights(const GemmWeights& weights, const WeightStep& step,
-                                             std::uint32_t to, std::uint32_t scales_to) {
-  const int lane = threadIdx.x % 32;
-  const int offset = step.slice * 128 + lane % 8 * 16;
-  const bool present = offset < weights.depth * (Policy::kFp8 ? 1 : 2);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int strip = weights.gated ? step.unit : min(2 * step.unit + half, weights.strips() - 1);
-    const std::int64_t stride = weights.row_stride[half];
-    const std::uint8_t* from = weights.data[half] + step.expert * weights.expert_stride[half] +
-                               (strip * kStripRows + lane / 8) * stride + offset;
-#pragma unroll
-    for (int row = 0; row < kStripRows; row += 4) {
-      copy_weights_async(to + swizzled(half * kStripRows + row + lane / 8, lane % 8, 128),
-                         from + row * stride, present, step.cache_policy);
-    }
-    if (Policy::kBlockScaled && lane == 0) {
-      copy_word_async(scales_to + 4 * half,
-                      weights.scales_of(step.expert, weights.gated ? half : 0, strip) + step.slice);
-    }
-  }
-}
 
 // A warp's view of a full stage.
 struct StepOperands {
