@@ -92,3 +92,14 @@ def test_compiling_finds_the_fatal_settings_beforehand(monkeypatch):
     tasks = [pool.Task("fake", pool.Layer(case, cells, weight_bytes=0)) for case in cases]
     assert len(list(pool.compile_all(tasks))) == 2
     assert [list(task.fatal) for task in tasks] == [[], [(7, "crashes")]]
+
+
+@pytest.mark.parametrize("peer", ["ggml", "transformers"])
+def test_the_cpu_peers_compute_the_layer_in_every_format(peer, tmp_path):
+    pytest.importorskip(peer)
+    formats = [format for format, _ in PEERS[peer].formats]
+    shape = "--hidden_size 256 --intermediate_size 128 --num_experts 4 --top_k 2 --tokens 3"
+    flags = f"{shape} --format {','.join(formats)} --device cpu -n 1 --peers {peer}"
+    assert main(["bench", *flags.split(), "--output_path", str(tmp_path / "out.json")]) == 0
+    rows = [row for row in results.load(tmp_path / "out.json") if row["backend"] == peer]
+    assert [(row["format"], row["status"]) for row in rows] == [(name, "ok") for name in formats]

@@ -63,6 +63,12 @@ def _write(tensor: Any, values: torch.Tensor) -> None:
     ggml.ggml_backend_tensor_set(tensor, values.data_ptr(), 0, values.nbytes)
 
 
+def _plain_buffer_type() -> Any:
+    # ggml-python's ggml_backend_cpu_buffer_type() cuts the pointer to 32 bits.
+    device = ggml.ggml_backend_reg_dev_get(ggml.ggml_backend_cpu_reg(), 0)
+    return ggml.ggml_backend_dev_buffer_type(device)
+
+
 def _repacking_buffer_type() -> Any:
     registry = ggml.ggml_backend_cpu_reg()
     address = ggml.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
@@ -80,7 +86,7 @@ class Peer(Adapter):
         self.backend = ggml.ggml_backend_cpu_init()
         ggml.ggml_backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
         format, (weights,) = problem.case.format, problem.copies
-        buffer_types = {"plain": ggml.ggml_backend_cpu_buffer_type()}
+        buffer_types = {"plain": _plain_buffer_type()}
         if format in _REPACKED_ON_X86 and (repacking := _repacking_buffer_type()):
             buffer_types["repacked"] = repacking
         self.matrices: dict[str, list[Any]] = {name: [] for name in buffer_types}
@@ -118,9 +124,7 @@ class Peer(Adapter):
             total = ggml.ggml_add(context, total, other)
         graph = ggml.ggml_new_graph(context)
         ggml.ggml_build_forward_expand(graph, total)
-        ggml.ggml_gallocr_alloc_graph(
-            ggml.ggml_gallocr_new(ggml.ggml_backend_cpu_buffer_type()), graph
-        )
+        ggml.ggml_gallocr_alloc_graph(ggml.ggml_gallocr_new(_plain_buffer_type()), graph)
 
         def forward(call: Call) -> torch.Tensor:
             route_weights = call.weights
