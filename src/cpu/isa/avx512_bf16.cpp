@@ -39,36 +39,43 @@ constexpr Fp8Table kFp8Table;
 
 struct Avx512Bf16 : Avx512 {
   using Input = std::uint16_t;
-  using Operand = __m512i;
+  using Operand = __m512bh;  // As __m512i, each use would be a copy that takes a register.
   static constexpr int kStepColumns = 2;
 
-  static Operand broadcast(const Input* input) { return _mm512_set1_epi32(load<int>(input)); }
-
-  static Operand ones() { return _mm512_set1_epi16(high_half(1.0F)); }
-
-  static Floats dot(Floats sums, Operand weights, Operand inputs) {
-    return _mm512_dpbf16_ps(sums, same_bits<__m512bh>(weights), same_bits<__m512bh>(inputs));
+  static Operand broadcast(const Input* input) {
+    return same_bits<Operand>(_mm512_set1_epi32(load<int>(input)));
   }
 
-  static Operand look_up(const std::uint8_t (&table)[128], Operand codes) {
-    return _mm512_permutex2var_epi8(load<Operand>(table), codes, load<Operand>(table + 64));
+  static Operand ones() { return same_bits<Operand>(_mm512_set1_epi16(high_half(1.0F))); }
+
+  static Floats dot(Floats sums, Operand weights, Operand inputs) {
+    return _mm512_dpbf16_ps(sums, weights, inputs);
+  }
+
+  static __m512i look_up(const std::uint8_t (&table)[128], __m512i codes) {
+    return _mm512_permutex2var_epi8(load<__m512i>(table), codes, load<__m512i>(table + 64));
   }
 
   template <Element kElement>
   static Operand decode(const std::uint8_t* line, int step) {
-    const auto codes = load<Operand>(line);
+    return same_bits<Operand>(decode_bits<kElement>(line, step));
+  }
+
+  template <Element kElement>
+  static __m512i decode_bits(const std::uint8_t* line, int step) {
+    const auto codes = load<__m512i>(line);
     if constexpr (kElement == Element::kBf16) {
       return codes;
     } else if constexpr (kElement == Element::kE4M3) {
       constexpr int kFirstOrBothOthers = 0xF8;
-      const Operand low = look_up(kFp8Table.low, codes);
-      const Operand high = _mm512_ternarylogic_epi32(look_up(kFp8Table.high, codes), codes,
+      const __m512i low = look_up(kFp8Table.low, codes);
+      const __m512i high = _mm512_ternarylogic_epi32(look_up(kFp8Table.high, codes), codes,
                                                      _mm512_set1_epi8(-128), kFirstOrBothOthers);
       return step == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high);
     } else {
       const NibbleTable& table = kElement == Element::kInt4 ? kInt4Table : kE2M1Table;
-      const auto shifted = same_bits<Operand>(same_bits<Words>(codes) >> (4 * step));
-      return _mm512_permutexvar_epi16(shifted, load<Operand>(table.values));
+      const auto shifted = same_bits<__m512i>(same_bits<Words>(codes) >> (4 * step));
+      return _mm512_permutexvar_epi16(shifted, load<__m512i>(table.values));
     }
   }
 };
