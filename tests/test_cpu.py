@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import pytest
@@ -138,3 +139,21 @@ def test_thread_settings_are_obeyed_and_idle_workers_sleep():
     command = [sys.executable, "-c", COUNT_THREADS]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert result.stdout.splitlines() == ["", "SSSS"]
+
+
+def test_a_call_releases_the_gil():
+    scalar = SimpleNamespace(name="scalar", device=torch.device("cpu"))
+    layer = mf.MoE(**random_layer(scalar, experts=2, hidden=512, intermediate=512))
+    x, routes = random_input(layer, 256)
+    workspace = torch.zeros(layer.workspace_size(256, 2), dtype=torch.uint8)
+    out = torch.full_like(x, torch.nan)
+    # Only while the call is under way has the workspace been written and the result not.
+    scratch, result = workspace.numpy(), out.view(torch.int16).numpy()
+    unwritten = result[-1, -1]
+    call = Thread(target=layer, args=(x, routes), kwargs={"out": out, "workspace": workspace})
+    call.start()
+    seen_under_way = False
+    while call.is_alive() and not seen_under_way:
+        seen_under_way = scratch[:4096].any() and result[-1, -1] == unwritten
+    call.join()
+    assert seen_under_way
