@@ -45,7 +45,7 @@ def _input_scale(stored: Stored) -> float | None:
     return stored.take_scale("input_scale") if "input_scale" in stored else None
 
 
-def _read_fp8(stored: Stored, role: str = "weight_scale") -> Matrix:
+def read_fp8(stored: Stored, role: str = "weight_scale") -> Matrix:
     """E4M3 with one scale, one for each row, or one for each block."""
     rows, columns = stored.shape
     data = stored.take("weight", _E4M3, rows, columns)
@@ -63,14 +63,14 @@ def _read_fp8(stored: Stored, role: str = "weight_scale") -> Matrix:
     return build("fp8_block", scale=scale.float(), block=(_FP8_BLOCK, _FP8_BLOCK))
 
 
-def _read_mxfp4(stored: Stored, role: str) -> Matrix:
+def read_mxfp4(stored: Stored, role: str) -> Matrix:
     rows, groups = stored.shape[0], stored.groups(32)
     data = stored.take(role, _BYTES, rows, groups * 16)
     scale = stored.take("weight_scale", _E8M0, rows, groups).view(torch.uint8)
     return Matrix.of("mxfp4", data, scale=scale, block=(1, 32))
 
 
-def _read_nvfp4(stored: Stored, role: str, multiplier: float, input_scale: float | None) -> Matrix:
+def read_nvfp4(stored: Stored, role: str, multiplier: float, input_scale: float | None) -> Matrix:
     rows, groups = stored.shape[0], stored.groups(16)
     return Matrix.of(
         "nvfp4",
@@ -107,7 +107,7 @@ def _fp8(settings: Json) -> Reader:
     def read(stored: Stored) -> Matrix:
         # Whatever its name suggests, scale_inv multiplies.
         roles = [role for role in ("weight_scale", "scale_inv") if role in stored]
-        return _read_fp8(stored, roles[0] if roles else "weight_scale_inv")
+        return read_fp8(stored, roles[0] if roles else "weight_scale_inv")
 
     return read
 
@@ -141,16 +141,16 @@ def _compressed_tensors(settings: Json) -> Reader:
 
     def read(stored: Stored) -> Matrix:
         if "weight" in stored:
-            return _read_fp8(stored)
+            return read_fp8(stored)
         if stored.peek("weight_packed").dtype == torch.int32:
             return _int4.read_compressed_tensors(stored, group_sizes, asymmetric)
         if stored.peek("weight_scale").dtype in _E8M0:
-            return _read_mxfp4(stored, "weight_packed")
+            return read_mxfp4(stored, "weight_packed")
         # Its global scales divide.
         role = "input_global_scale"
         input_scale = 1 / stored.take_scale(role) if role in stored else None
         multiplier = 1 / stored.take_scale("weight_global_scale")
-        return _read_nvfp4(stored, "weight_packed", multiplier, input_scale)
+        return read_nvfp4(stored, "weight_packed", multiplier, input_scale)
 
     return read
 
@@ -163,9 +163,9 @@ def _modelopt(settings: Json) -> Reader:
 
     def read(stored: Stored) -> Matrix:
         if stored.peek("weight").dtype in _E4M3:
-            return _read_fp8(stored)
+            return read_fp8(stored)
         multiplier = stored.take_scale("weight_scale_2")
-        return _read_nvfp4(stored, "weight", multiplier, _input_scale(stored))
+        return read_nvfp4(stored, "weight", multiplier, _input_scale(stored))
 
     return read
 
@@ -186,7 +186,7 @@ def _quark(settings: Json) -> Reader:
             raise NotImplementedError(f"{name}.weight is {weight!r}; supported: MXFP4")
         for key, value in (("dtype", "fp4"), ("group_size", 32), ("scale_format", "e8m0")):
             _require(f"{name}.weight.{key}", weight.get(key), (value,))
-    return partial(_read_mxfp4, role="weight")
+    return partial(read_mxfp4, role="weight")
 
 
 def _awq(settings: Json) -> Reader:

@@ -38,6 +38,13 @@ class Experts:
     nbytes: int
 
 
+@dataclass(frozen=True)
+class Stacked:
+    weights: dict[str, Any]  # The arguments of `MoE` and of its `load_weights`.
+    formats: tuple[str, str]
+    nbytes: int
+
+
 def layout(expert: Expert) -> list[object]:
     return [matrix.layout() for matrix in expert]
 
@@ -75,14 +82,13 @@ def static_scales(experts: Iterable[Expert]) -> dict[str, float]:
     return {name: max(filter(None, values)) for name, values in found.items()}
 
 
-def build_experts(
+def stack_experts(
     count: int,
     read: Callable[[int], Expert | None],
     name: Callable[[int], str],
     device: torch.device,
-    **options: Any,
-) -> Experts | None:
-    """A layer of `read(0)` to `read(count - 1)`, or None if this rank holds nothing."""
+) -> Stacked | None:
+    """`read(0)` to `read(count - 1)`, or None if this rank holds nothing."""
     first = read(0) if count else None
     if first is None:
         return None
@@ -106,11 +112,23 @@ def build_experts(
     w1 = [stack.finish(w1_zero_points) for stack in stacks[:-1]]
     w2 = stacks[-1].finish(stacks[-1].has_zero_points())
     biases = [part.bias for part in w1 if part.bias is not None]
-    layer = MoE(
-        (w1[0].weights, w1[1].weights) if len(w1) == 2 else w1[0].weights,
-        w2.weights,
-        w1_bias=torch.cat(biases, dim=1) if biases else None,
-        w2_bias=w2.bias,
-        **options,
-    )
-    return Experts(layer, (w1[0].format, w2.format), sum(part.nbytes for part in (*w1, w2)))
+    weights = {
+        "w1": (w1[0].weights, w1[1].weights) if len(w1) == 2 else w1[0].weights,
+        "w2": w2.weights,
+        "w1_bias": torch.cat(biases, dim=1) if biases else None,
+        "w2_bias": w2.bias,
+    }
+    return Stacked(weights, (w1[0].format, w2.format), sum(part.nbytes for part in (*w1, w2)))
+
+
+def build_experts(
+    count: int,
+    read: Callable[[int], Expert | None],
+    name: Callable[[int], str],
+    device: torch.device,
+    **options: Any,
+) -> Experts | None:
+    stacked = stack_experts(count, read, name, device)
+    if stacked is None:
+        return None
+    return Experts(MoE(**stacked.weights, **options), stacked.formats, stacked.nbytes)
