@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 import moefuse as mf
+from moefuse.fuzz._oracle import route
 
 METHODS = [
     "softmax",
@@ -68,33 +69,6 @@ def test_every_routing_vector(vectors, device):
             assert torch.equal(unpacked.weights, given.weights.bfloat16())
 
 
-def best(keys, count):
-    return keys.argsort(dim=-1, descending=True, stable=True)[..., :count]
-
-
-def model(router, logits):
-    """The methods' table in FP64."""
-    method, logits = router.method, logits.double()
-    if method in ("softmax", "renormalize", "renormalize_naive"):
-        scores = logits.softmax(-1)
-    elif method == "sqrt_softplus":
-        scores = torch.nn.functional.softplus(logits).sqrt()
-    else:
-        scores = logits if method == "topk" else logits.sigmoid()
-    keys = scores if router.bias is None else scores + router.bias
-    if router.n_group:
-        groups = keys.unflatten(-1, (router.n_group, -1))
-        kept = best(groups.topk(2).values.sum(-1), router.topk_group)
-        mask = torch.full_like(groups[..., 0], -math.inf).scatter(-1, kept, 0)
-        keys = (groups + mask[..., None]).flatten(-2)
-    ids = best(keys, router.top_k)
-    weights = scores.gather(-1, ids)
-    free = method in ("softmax", "llama4", "topk", "sigmoid", "topk_sigmoid")
-    if not free if router.renormalize is None else router.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return ids.int(), (weights * (router.scale or 1)).float()
-
-
 def spaced(tokens, experts, device, seed=0):
     """Distinct logits, far enough apart that FP32 and FP64 rank them alike."""
     noise = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(seed))
@@ -102,7 +76,7 @@ def spaced(tokens, experts, device, seed=0):
 
 
 def assert_follows_model(router, logits):
-    ids, weights = model(router, logits)
+    (ids, weights), _ = route(router, logits)
     routes = router(logits)
     assert torch.equal(routes.ids, ids)
     torch.testing.assert_close(routes.weights, weights, rtol=1e-5, atol=0)

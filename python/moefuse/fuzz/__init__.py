@@ -1,0 +1,1 @@
+"""The machinery of `moefuse fuzz`. The command line is its only public interface."""

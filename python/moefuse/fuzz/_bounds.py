@@ -1,0 +1,180 @@
+"""A case's result in FP64, and how far from it each row may lie.
+
+Quantising h is a step function. A sum that is right to FP32's precision can still fall on the other
+side of a step, and with four-bit codes and a short h one such step moves a row by tens of percent.
+A tolerance wide enough for that would hide real faults in all other rows. So the sums' possible
+error is carried through the activation and the quantiser, and a row is allowed only the steps that
+it could have taken.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from moefuse.fuzz import _oracle as oracle
+from moefuse.fuzz._case import Case
+
+# Of a row's size, for the roundings to BF16 that follow the second GEMM.
+TOLERANCE = 0.01
+# The median row's error, with no allowance for steps, among at least TYPICAL_ROWS rows.
+TYPICAL_TOLERANCE = 0.02
+TYPICAL_ROWS = 32
+# Steps are added as if they were orthogonal, which they only nearly are.
+_STEP_MARGIN = 1.5
+
+# A dot product's possible error, as a fraction of the norm of its terms.
+_FP32_SUM = 2.0**-16
+_BF16_TENSOR_CORES = 2.0**-14
+_FP8_TENSOR_CORES = 2.0**-10
+_ROUNDED_OPERANDS = 2.0**-7
+
+# FP32's sigmoid ends at about 2^-126, and 1 + erf at 2^-24.
+_SIGMOID_FLOOR = 2.0**-100
+_ERF_FLOOR = 2.0**-22
+
+
+@dataclass
+class Errors:
+    """For each row. `share` is the part of its allowance that it uses, so above 1 it is wrong."""
+
+    relative: torch.Tensor
+    allowed: torch.Tensor
+    share: torch.Tensor
+
+
+def _sum_error(arguments: oracle.Arguments, on_gpu: bool) -> float:
+    w1 = arguments["w1"]
+    halves = w1 if isinstance(w1, tuple) else (w1,)
+    if not on_gpu:
+        return _FP32_SUM
+    if arguments["act_format"] == "fp8_block" and any(half.block_offset[1] for half in halves):
+        return _ROUNDED_OPERANDS  # Scale blocks that straddle those of x are multiplied in BF16.
+    if arguments["act_format"].startswith("fp8") or oracle.rounds_on_decoding(halves[0]):
+        return _FP8_TENSOR_CORES  # Also covers a weight that was rounded the other way.
+    return _BF16_TENSOR_CORES
+
+
+class Bounds:
+    """`on_gpu` admits the roundings that docs/formats.md states for a GPU."""
+
+    def __init__(self, case: Case, on_gpu: bool) -> None:
+        self._arguments = arguments = case.arguments
+        self._act_format = arguments["act_format"]
+        self._on_gpu = on_gpu
+
+        # The pairs of a token and a local expert, sorted by expert.
+        experts, weights = oracle.local_slots(arguments, case.routes)
+        tokens, slots = (experts >= 0).nonzero(as_tuple=True)
+        self._experts, order = experts[tokens, slots].sort(stable=True)
+        tokens, weights = tokens[order], weights[tokens, slots][order, None]
+        used, counts = self._experts.unique(return_counts=True)
+        ends = counts.cumsum(0).tolist()
+        self._runs = list(zip(used.tolist(), map(slice, [0, *ends], ends), strict=False))
+
+        x = case.x.bfloat16().float()
+        rows = oracle.fake_quantize(x, self._act_format, arguments.get("x_scale"))[tokens]
+        on_input = arguments["weight_on_input"]
+        h, doubt = self._first_gemm(rows * weights if on_input else rows)
+        # FP8 tensor-core kernels may quantise h without first rounding it to BF16.
+        dtypes = [torch.bfloat16] + [torch.float32] * (on_gpu and self._act_format[:3] == "fp8")
+        quantized, steps = zip(*(self._quantize(h, doubt, dtype) for dtype in dtypes), strict=True)
+        y, step_squares = self._second_gemm(torch.stack(quantized), torch.stack(steps))
+        if not on_input:
+            y, step_squares = y * weights, step_squares * weights**2
+
+        def by_token(values: torch.Tensor) -> torch.Tensor:
+            return values.new_zeros(len(values), len(x), values.shape[2]).index_add(
+                1, tokens, values
+            )
+
+        self._answers = by_token(y)
+        # Slots can cancel each other, but their rounding errors do not.
+        separately = by_token(y.square().sum(-1, keepdim=True)).sqrt()[..., 0]
+        self._sizes = torch.maximum(self._answers.norm(dim=-1), separately)
+        # An expert that a token names twice takes the same steps twice.
+        repeats = (experts[:, :, None] == experts[:, None, :]).sum(2)[tokens, slots[order], None]
+        self._steps = by_token(step_squares * repeats).sqrt()[..., 0]
+
+    def _decode(self, weights: Any, expert: int) -> torch.Tensor:
+        values = oracle.decode(weights, expert)
+        if self._on_gpu and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
+            return values.bfloat16().double()
+        return values
+
+    def _first_gemm(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """h, and how far the library's may be from it."""
+        activation = oracle.activation_of(self._arguments)
+        gated = activation.name in oracle.GATED
+        sums = rows.new_empty(1 + gated, len(rows), self._arguments["w2"].shape[2])
+        norms = torch.empty_like(sums)
+        squares = rows.square()
+        for expert, run in self._runs:
+            halves = oracle.gate_and_up(self._arguments, gated, expert, self._decode)
+            for half, (matrix, bias) in enumerate(halves[: len(sums)]):
+                sums[half, run] = rows[run] @ matrix.T + bias
+                norms[half, run] = squares[run] @ matrix.square().T
+        errors = _sum_error(self._arguments, self._on_gpu) * norms.sqrt() + _FP32_SUM * sums.abs()
+
+        # The activation at the middle, and at each corner of the box that the sums lie in.
+        sides = rows.new_tensor([[0, 1, -1, 1, -1], [0, 1, -1, -1, 1]])[
+            : len(sums), : 3 + 2 * gated
+        ]
+        corners = sums[:, None] + sides[..., None, None] * errors[:, None]
+        h = oracle.activate(activation, self._experts[:, None], corners[0], corners[-1])
+        floor = _ERF_FLOOR if "gelu" in activation.name or "geglu" in activation.name else 0
+        doubt = (h[1:] - h[0]).abs().amax(0) + _FP32_SUM * h[0].abs()
+        return h[0], doubt + (floor or _SIGMOID_FLOOR) * sums.abs().prod(0)
+
+    def _quantize(
+        self, h: torch.Tensor, doubt: torch.Tensor, through: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Quantised h, and how far each element moves if it, or its block's largest, is off."""
+        middle, low, high, least, most = (
+            values.to(through).float()
+            for values in (h, h - doubt, h + doubt, (h.abs() - doubt).relu(), h.abs() + doubt)
+        )
+        format = self._act_format, self._arguments.get("h_scale")
+        exact = oracle.fake_quantize(middle, *format)
+        scaled_like = torch.stack([least, most])[:, None]
+        ends = oracle.fake_quantize(torch.stack([low, high]), *format, scaled_like)
+        return exact, (ends - exact).abs().flatten(0, -3).amax(0)
+
+    def _second_gemm(
+        self, h: torch.Tensor, steps: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each pair's result, and the square of how far the steps move it."""
+        w2, bias = self._arguments["w2"], self._arguments.get("w2_bias")
+        y = h.new_empty(*h.shape[:2], w2.shape[1])
+        step_squares = h.new_empty(*h.shape[:2], 1)
+        for expert, run in self._runs:
+            matrix = self._decode(w2, expert)
+            y[:, run] = h[:, run] @ matrix.T + (0 if bias is None else bias[expert])
+            step_squares[:, run, 0] = steps[:, run].square() @ matrix.square().sum(0)
+        return y, step_squares
+
+    def errors(self, got: torch.Tensor) -> Errors:
+        """A row that should be zero must be exactly so."""
+        distance = (got.double() - self._answers).norm(dim=-1).nan_to_num(math.inf, math.inf)
+        limits = torch.finfo(got.dtype)
+        underflow = limits.tiny * (limits.eps if got.dtype == torch.float16 else 2**8)
+        sizes = self._sizes + (self._sizes > 0) * underflow * got.shape[1] ** 0.5 / TOLERANCE
+        allowed = TOLERANCE * sizes + _STEP_MARGIN * self._steps
+        share, nearest = torch.where(distance == 0, 0, distance / allowed).min(0, keepdim=True)
+        relative, allowed = ((each / sizes).gather(0, nearest)[0] for each in (distance, allowed))
+        return Errors(relative, allowed, share[0])
+
+
+def mismatch(errors: Errors) -> str | None:
+    """What is wrong, or None."""
+    if bad := (errors.share > 1).nonzero().flatten().tolist():
+        worst = int(errors.share.argmax())
+        return (
+            f"{len(bad)} of {len(errors.share)} rows are wrong (first {bad[:8]}); row {worst} is "
+            f"off by {errors.relative[worst]:.3g}, where {errors.allowed[worst]:.3g} is allowed"
+        )
+    typical = errors.relative.nanmedian()
+    if errors.relative.isfinite().sum() >= TYPICAL_ROWS and typical > TYPICAL_TOLERANCE:
+        return f"the median row is off by {typical:.3g}, where {TYPICAL_TOLERANCE} is allowed"
+    return None

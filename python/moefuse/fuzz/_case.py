@@ -1,0 +1,246 @@
+"""From a seed to a layer and a call. All is drawn on the CPU, so every device gets the same."""
+
+import math
+import random
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+import moefuse as mf
+from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, Random, group_of, random_arguments
+from moefuse.fuzz._oracle import ACTIVATIONS, GATED, Arguments, route
+
+ACT_FORMATS = ["bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
+_WITH_BIAS = ["softmax", "deepseek_v3", "sigmoid_renorm", "minimax2", "sigmoid", "sqrt_softplus"]
+_FIXED_SUM = ["renormalize", "renormalize_naive", "llama4", "topk"]
+METHODS = [*_WITH_BIAS, *_FIXED_SUM, "topk_sigmoid", "hash"]
+_FP32_RANGE = [torch.bfloat16, torch.float32]
+_FLOATS = [*_FP32_RANGE, torch.float16]
+_CPU = torch.device("cpu")
+
+# These keep a case to some tens of milliseconds of reference arithmetic.
+_MOST_WEIGHTS = 400_000  # In w2.
+_MOST_PRODUCTS = 20_000_000  # In the second GEMM.
+_MOST_VALUES = 100_000  # In the rows that either GEMM reads.
+
+
+@dataclass
+class Case:
+    """`routes` are the reference's. The layer gets them, or else `logits` and `input_ids`."""
+
+    seed: int
+    arguments: Arguments
+    x: torch.Tensor
+    routes: mf.Routes
+    logits: torch.Tensor | None
+    input_ids: torch.Tensor | None
+    traits: dict[str, Any]  # Every choice that was made, by name.
+
+
+@dataclass
+class _Dice:
+    """Makes choices and records them."""
+
+    source: random.Random
+    traits: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, name: str, value: Any) -> Any:
+        self.traits[name] = value
+        return value
+
+    def pick(self, name: str, choices: list[Any]) -> Any:
+        return self.note(name, self.source.choice(choices))
+
+    def chance(self, name: str, probability: float) -> bool:
+        return self.note(name, self.source.random() < probability)
+
+    def floats(self) -> list[torch.dtype]:
+        """The dtypes that can hold this case's values."""
+        return _FP32_RANGE if self.traits["extreme"] else _FLOATS
+
+    def up_to(self, most: float) -> int:
+        """From 1 to `most`, with every order of magnitude as likely."""
+        return int((max(1, int(most)) + 1) ** self.source.random())
+
+
+def _draw_shape(dice: _Dice) -> Arguments:
+    act_format = dice.pick("act_format", ["bf16"] * 4 + ACT_FORMATS)
+    formats = [each for each in FORMATS if mf.is_supported(each.split("/")[0], act_format)]
+    format = dice.source.choice(formats)
+    format = dice.pick("format", INT4_FORMATS if format in INT4_FORMATS else [format])
+    w2_format = dice.pick("w2_format", formats if dice.source.random() < 0.15 else [format])
+    group = max(group_of(format), group_of(w2_format))
+    # One long side reaches the kernels that split a dot product.
+    limits = dice.source.choice([(512, 512), (512, 512), (4096, 128), (128, 4096)])
+    hidden, intermediate = (group * dice.up_to(limit // group) for limit in limits)
+    most_experts = min(dice.source.choice([8, 16, 300]), _MOST_WEIGHTS / hidden / intermediate)
+    return {
+        "format": format,
+        "w2_format": w2_format,
+        "act_format": act_format,
+        "hidden": dice.note("hidden", hidden),
+        "intermediate": dice.note("intermediate", intermediate),
+        "experts": dice.note("experts", 1 + dice.up_to(most_experts - 1)),
+    }
+
+
+def _draw_activation(dice: _Dice, experts: int) -> Arguments:
+    name = dice.pick("activation", ["swiglu"] * 3 + ACTIVATIONS)
+    ranges = {"alpha": (0.5, 4.0), "beta": (0.5, 2.0), "limit": (0.5, 8.0)}
+    constants = {}
+    for key in {"swiglu": ranges, "situ": ranges, "swiglu_step": ["limit"]}.get(name, []):
+        if count := dice.pick(f"{key}_values", [0, 0, 1, experts]):
+            constants[key] = [dice.source.uniform(*ranges[key]) for _ in range(count)]
+    options: Arguments = {"activation": mf.Activation(name, **constants)}
+    if name in GATED:
+        order = dice.pick("gate_up", ["gate_first", "up_first", "interleaved", "paired"])
+        options |= {"paired": True} if order == "paired" else {"gate_up": order}
+    return options
+
+
+def _draw_placement(dice: _Dice, stored: int) -> Arguments:
+    shared = min(dice.source.choice([0, 0, 0, 0, 1, 2]), stored - 1)
+    routed = stored - dice.note("shared_experts", shared)
+    shard = dice.pick("shard", [None, None, None, "offset", "map"])
+    total = dice.note("num_experts", routed + (dice.up_to(4 * routed) if shard else 0))
+    options: Arguments = {"shared_experts": shared, "num_experts": total}
+    if shard == "offset":
+        options["expert_offset"] = dice.source.randint(0, total - routed)
+    elif shard == "map":
+        options["expert_map"] = dice.source.sample(
+            [*range(routed)] + [-1] * (total - routed), total
+        )
+    return options
+
+
+def _draw_schedule(dice: _Dice, tokens: int) -> Arguments:
+    options: Arguments = {"batch_invariant": dice.chance("batch_invariant", 0.15)}
+    if dice.source.random() < 0.3:
+        size = dice.source.randint(tokens // 5, tokens + 1)
+        options["slice_tokens"] = dice.note("slice_tokens", size)
+    if dice.source.random() < 0.2:
+        table = [(dice.up_to(2 * tokens), dice.up_to(200)), (math.inf, dice.up_to(200))]
+        options["chunk_table"] = dice.note("chunk_table", table)
+    return options
+
+
+def _vary_storage(dice: _Dice, arguments: Arguments, values: Random) -> None:
+    """Changes the dtypes that may vary, and starts fp8_block weights inside a block."""
+
+    def start_at(weights: Any, offset: tuple[int, int]) -> Any:
+        experts, *sides = weights.shape
+        grid = (-(-(side + start) // 128) for side, start in zip(sides, offset, strict=True))
+        scale = values.around(weights.scale.mean().item(), experts, *grid)
+        return replace(weights, scale=scale, block_offset=offset)
+
+    for name in ("w1", "w2"):
+        parts = arguments[name] if isinstance(arguments[name], tuple) else [arguments[name]]
+        format = getattr(parts[0], "format", None)
+        if format == "int4":
+            dtype = dice.pick(f"{name}_scale_dtype", dice.floats())
+            parts = [replace(part, scale=(part.scale.float() * 1.003).to(dtype)) for part in parts]
+        if format == "fp8_block" and dice.source.random() < 0.3:
+            offset = dice.source.randrange(0, 128, 32), dice.source.randrange(0, 128, 16)
+            parts = [start_at(part, dice.note(f"{name}_offset", offset)) for part in parts]
+        arguments[name] = tuple(parts) if len(parts) == 2 else parts[0]
+        if dice.chance(f"{name}_bias", 0.1 if dice.traits["extreme"] else 0.35):
+            experts, rows, _ = parts[0].shape
+            bias = values.normal(experts, len(parts) * rows) / 2
+            arguments[f"{name}_bias"] = bias.to(dice.source.choice(_FLOATS))
+
+
+def _draw_router(dice: _Dice, values: Random, experts: int, top_k: int) -> mf.Router:
+    method = dice.pick("method", METHODS)
+    options: dict[str, Any] = {"scale": dice.pick("routed_scale", [None, 2.5, 0.37])}
+    if method == "llama4":
+        top_k = 1
+    if method not in _FIXED_SUM:
+        options["renormalize"] = dice.pick("renormalize", [None, False, True])
+    if method in _WITH_BIAS and dice.chance("router_bias", 0.6):
+        options["bias"] = (values.normal(experts) / 4).to(dice.source.choice(_FLOATS))
+    group_counts = [count for count in range(2, 33) if experts % count == 0 and count < experts]
+    if method == "deepseek_v3" and group_counts:
+        groups = options["n_group"] = dice.pick("n_group", group_counts)
+        kept = options["topk_group"] = dice.note("topk_group", dice.up_to(groups))
+        top_k = min(top_k, experts // groups * kept)
+    if method == "hash":
+        dtype = dice.source.choice([torch.int32, torch.int64])
+        options["table"] = values.integers(0, experts, 50, top_k, dtype=dtype)
+    return mf.Router(method, dice.note("top_k", top_k), **options)
+
+
+def _draw_logits(
+    dice: _Dice, values: Random, router: mf.Router, favour: torch.Tensor, tokens: int
+) -> tuple[mf.Routes, torch.Tensor, torch.Tensor | None]:
+    dtype = dice.pick("logits_dtype", _FLOATS)
+    input_ids = None
+    if router.table is not None:
+        input_ids = values.integers(0, len(router.table), tokens, dtype=torch.int64)
+    logits = torch.empty(tokens, len(favour), dtype=dtype)
+    close = torch.ones(tokens, dtype=torch.bool)
+    while close.any():
+        logits[close] = (values.normal(int(close.sum()), len(favour)) + favour).to(dtype)
+        routes, close = route(router, logits, input_ids)
+    return routes, logits, input_ids
+
+
+def _draw_routes(dice: _Dice, values: Random, favour: torch.Tensor, tokens: int) -> mf.Routes:
+    top_k = dice.traits["top_k"]
+    ids = (values.normal(tokens, len(favour)) + favour).topk(top_k).indices
+    weights = values.uniform(tokens, top_k) + 0.1
+    if dice.chance("duplicates", 0.3):
+        ids = torch.where(values.uniform(tokens, top_k) < 0.3, ids[:, :1], ids)
+    if share := dice.pick("empty_slots", [0, 0, 0, 0.1, 0.5, 0.9]):
+        empty = values.uniform(tokens, top_k) < share
+        ids[empty], weights[empty] = -1, math.nan
+    if dice.traits["input"] == "packed":
+        return mf.Routes.from_packed(mf.Routes(ids, weights).packed())
+    ids = ids.to(dice.pick("ids_dtype", [torch.int32, torch.int64]))
+    return mf.Routes(ids, weights.to(dice.pick("weights_dtype", _FP32_RANGE)))
+
+
+def _draw_x(dice: _Dice, values: Random, tokens: int, hidden: int) -> torch.Tensor:
+    x = values.normal(tokens, hidden)
+    if dice.traits["extreme"]:
+        x *= torch.exp2(20 * values.uniform(tokens, 1) - 10)
+        x[values.uniform(tokens) < 0.1] = 0
+        x[values.uniform(tokens) < 0.1, :128] = 0
+    return x.to(dice.pick("x_dtype", dice.floats()))
+
+
+def draw_case(seed: int) -> Case:
+    dice, values = _Dice(random.Random(seed)), Random(_CPU, 2 * seed + 1)
+    options = _draw_shape(dice)
+    hidden, intermediate, stored = (options[key] for key in ("hidden", "intermediate", "experts"))
+    options |= _draw_activation(dice, stored) | _draw_placement(dice, stored)
+    experts = options["num_experts"]
+    top_k = dice.note("top_k", dice.up_to(min(experts, 32)))
+    pairs = min(_MOST_PRODUCTS / hidden / intermediate, _MOST_VALUES / max(hidden, intermediate))
+    most_tokens = min(pairs / (top_k + options["shared_experts"]), 1000)
+    tokens = dice.note("tokens", max(dice.up_to(most_tokens), dice.up_to(most_tokens)))
+    options |= _draw_schedule(dice, tokens)
+    options["weight_on_input"] = dice.chance("weight_on_input", 0.15)
+    if dice.chance("extreme", 0.2):
+        powers = dice.note(
+            "log2_gains", (dice.source.randint(-12, 8), dice.source.randint(-30, 30))
+        )
+        options["gains"] = tuple(2.0**power for power in powers)
+    arguments = random_arguments(_CPU, seed=2 * seed, **options)
+    _vary_storage(dice, arguments, values)
+    x = _draw_x(dice, values, tokens, hidden)
+
+    # Uneven loads leave some experts empty and give others every token.
+    favour = dice.pick("skew", [0, 1, 4]) * (values.uniform(experts) < 0.3).float()
+    logits = input_ids = None
+    if dice.pick("input", ["logits", "logits", "routes", "packed"]) == "logits":
+        arguments["router"] = _draw_router(dice, values, experts, top_k)
+        routes, logits, input_ids = _draw_logits(dice, values, arguments["router"], favour, tokens)
+    else:
+        routes = _draw_routes(dice, values, favour, tokens)
+
+    dice.chance("quantized_x", 0.25 * (arguments["act_format"] != "bf16"))
+    dice.chance("unfinalized", 0.12)
+    dice.chance("reloaded", 0.1)
+    dice.chance("replayed", 0.25)
+    return Case(seed, arguments, x, routes, logits, input_ids, dice.traits)

@@ -1,0 +1,167 @@
+"""Runs one case on one back end, in every way that must give the same answer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import moefuse as mf
+from moefuse._router import routes_to_native
+from moefuse.fuzz._bounds import Bounds, mismatch
+from moefuse.fuzz._buffers import Captured, guarded, same_bits
+from moefuse.fuzz._case import Case
+from moefuse.fuzz._layers import map_weights, weights_of
+
+_GUARD = 256
+
+
+@dataclass
+class Outcome:
+    """The worst figures are of the rows that passed, and the others of the default tactic's."""
+
+    act_format: str
+    faults: list[str] = field(default_factory=list)
+    calls: int = 0
+    worst_share: float = 0.0
+    worst_plain_error: float = 0.0  # Of a row with next to no allowance for steps.
+    median_error: float = 0.0
+    median_allowed: float = 0.0
+
+
+class _Trial:
+    """A layer and its buffers, all of them between guards."""
+
+    def __init__(self, case: Case, device: torch.device, backend: str, build: Any) -> None:
+        self.case, self.device = case, device
+        self.traits = case.traits
+        self.layer = self._build(build, backend)
+        self.tokens, self.top_k = case.routes.ids.shape
+
+        ids, weights = routes_to_native(case.routes) if case.logits is None else (None, None)
+        given = {"x": case.x, "ids": ids, "weights": weights}
+        given |= {"logits": case.logits, "input_ids": case.input_ids}
+        self.given = {name: tensor for name, tensor in given.items() if tensor is not None}
+        self.finalize = not self.traits["unfinalized"]
+        plain = self.finalize and not self.traits["quantized_x"]
+        slots = 1 if self.finalize else self.top_k + self.layer.shared_experts
+        out = torch.empty(
+            self.tokens * slots, case.x.shape[1], dtype=case.x.dtype if plain else torch.bfloat16
+        )
+        size = self.layer.workspace_size(self.tokens, self.top_k)
+        written = {"out": out, "workspace": torch.empty(size, dtype=torch.uint8)}
+        self.tensors, self.buffers = {}, {}
+        for name, tensor in (self.given | written).items():
+            self.tensors[name], self.buffers[name] = guarded(tensor, _GUARD, device)
+
+    def _build(self, build: Any, backend: str) -> mf.MoE:
+        def place(part: torch.Tensor) -> torch.Tensor:
+            return guarded(part, _GUARD, self.device)[0]
+
+        def rotate(part: torch.Tensor) -> torch.Tensor:
+            return torch.cat([part[1:], part[:1]])
+
+        arguments: dict[str, Any] = self.case.arguments | {"backend": backend}
+        if router := arguments.get("router"):
+            arguments["router"] = router.to(self.device)
+        if not self.traits["reloaded"]:
+            return build(**map_weights(arguments, place))
+        layer = build(**map_weights(map_weights(arguments, rotate), place))
+        layer.load_weights(**weights_of(map_weights(arguments, place)))
+        return layer
+
+    def call(self, rows: slice = slice(None)) -> torch.Tensor:
+        """Fills the output and the workspace with NaN first."""
+        inputs: Any = {name: self.tensors[name][rows] for name in self.given}
+        x, count = inputs["x"], len(inputs["x"])
+        if self.traits["quantized_x"]:
+            scale = self.case.arguments.get("x_scale")
+            x = mf.quantize_activations(x, self.layer.act_format, tensor_scale=scale)
+        if "weights" in inputs:
+            routing = mf.Routes(inputs["ids"], inputs["weights"])
+        else:
+            routing = mf.Routes.from_packed(inputs["ids"]) if "ids" in inputs else inputs["logits"]
+        out, workspace = self.tensors["out"], self.tensors["workspace"].fill_(255)
+        out.view(torch.uint8).fill_(255)
+        options = {"out": out[: len(out) // self.tokens * count], "workspace": workspace}
+        options["input_ids"] = inputs.get("input_ids")
+        if self.finalize:
+            return self.layer(x, routing, finalize=True, **options).clone()
+        outputs, weights, places = self.layer(x, routing, finalize=False, **options)
+        places = places.view_as(weights).long()
+        terms = weights[..., None].double() * outputs[places]
+        return torch.where(places[..., None] >= 0, terms, 0).sum(1).float()
+
+    def replay(self) -> torch.Tensor:
+        """Runs on other input, then again on the real one: by a CUDA graph where there is one."""
+        inputs = [self.tensors[name] for name in self.given]
+        real = [tensor.clone() for tensor in inputs]
+        for tensor in inputs:
+            tensor.copy_(-tensor if tensor is self.tensors["x"] else tensor.roll(1, 0))
+        again = Captured(self.call).replay if self.device.type == "cuda" else self.call
+        again()
+        for tensor, values in zip(inputs, real, strict=True):
+            tensor.copy_(values)
+        return again()
+
+    def forced_tactics(self) -> Iterator[mf.Tactic]:
+        """Forces in turn each tactic that both the full passes and a shorter last one can run."""
+        has_rest = (
+            len({each.tokens for each in self.layer.plan(self.tokens, self.top_k).passes}) > 1
+        )
+        for tactic in self.layer.tactics(self.tokens, self.top_k):
+            self.layer.force_tactic(tactic)
+            try:
+                self.layer.plan(self.tokens, self.top_k)
+            except ValueError:
+                if not has_rest:
+                    raise
+            else:
+                yield tactic
+        self.layer.force_tactic(None)
+
+    def damage(self) -> Iterator[str]:
+        for name, on_device in self.buffers.items():
+            buffer, end = on_device.cpu(), _GUARD + self.tensors[name].nbytes
+            if (buffer[:_GUARD] != 255).any() or (buffer[end:] != 255).any():
+                yield f"memory next to {name} was written"
+            if name in self.given and not same_bits(
+                buffer[_GUARD:end], self.given[name].flatten().view(torch.uint8)
+            ):
+                yield f"{name} was changed"
+
+
+def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE) -> Outcome:
+    """`build` makes the layer that is put to the test."""
+    trial = _Trial(case, device, backend, build)
+    results = {"replay": trial.replay()} if case.traits["replayed"] else {}
+    results["default"] = trial.call()
+    results |= {str(tuple(tactic)): trial.call() for tactic in trial.forced_tactics()}
+    invariant = case.traits["batch_invariant"]
+    alone = trial.call(slice(trial.tokens - 1, None)).cpu() if invariant else None
+    # One copy and one wait, since other processes may share the GPU.
+    results = dict(zip(results, torch.stack(list(results.values())).cpu(), strict=True))
+
+    outcome = Outcome(case.arguments["act_format"], list(trial.damage()), len(results))
+    default = results.pop("default")
+    if alone is not None and not same_bits(alone, default[-1:]):
+        outcome.faults.append("the last token has other bits alone than in its batch")
+    differing = {name: got for name, got in results.items() if not same_bits(got, default)}
+    outcome.faults += [
+        f"{name}: the bits differ from a plain call's"
+        for name in differing
+        if invariant or name == "replay"
+    ]
+
+    bounds = Bounds(case, device.type == "cuda")
+    for name, got in (differing | {"default": default}).items():
+        errors = bounds.errors(got)
+        if fault := mismatch(errors):
+            outcome.faults.append(f"{name}: {fault}")
+            continue
+        outcome.worst_share = max(outcome.worst_share, errors.share.max().item())
+        plain = torch.where(errors.allowed < 0.011, errors.relative, 0).max().item()
+        outcome.worst_plain_error = max(outcome.worst_plain_error, plain)
+        outcome.median_error = errors.relative.nanmedian().item()
+        outcome.median_allowed = errors.allowed.nanmedian().item()
+    return outcome

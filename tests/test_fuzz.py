@@ -1,0 +1,193 @@
+"""The fuzzer passes the library, and fails layers that are wrong on purpose."""
+
+import os
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moefuse as mf
+from moefuse.cli import _fuzz, main
+from moefuse.fuzz._case import ACT_FORMATS, METHODS, draw_case
+from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, map_parts
+from moefuse.fuzz._oracle import ACTIVATIONS
+from moefuse.fuzz._trial import run_case
+
+# Each seed with what it is kept for, so that a change to the generator cannot hollow it out.
+CURATED = {
+    9: {"act_format": "fp8_block", "quantized_x": True, "replayed": True},
+    10: {"act_format": "nvfp4", "extreme": True},
+    20: {"act_format": "mxfp4", "duplicates": True},
+    31: {"format": "mxint4", "input": "packed"},
+    71: {"act_format": "fp8_tensor", "batch_invariant": True},
+    99: {"act_format": "fp8_token", "shard": "map", "empty_slots": 0.5},
+    174: {"format": "mxint4", "input": "logits"},
+    177: {"format": "mxint4", "input": "logits", "method": "deepseek_v3"},
+    515: {"method": "hash", "unfinalized": True},
+    981: {"format": "bf16", "shared_experts": 2, "replayed": True},
+}
+# Four-bit weights with gate rows first, and tokens for expert 0. All but the last have four-bit
+# activations too, whose rounding would hide the most.
+FOUR_BIT = [389, 531, 835, 606]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("seed", CURATED)
+def test_curated_seeds(backend, seed):
+    case = draw_case(seed)
+    assert CURATED[seed].items() <= case.traits.items()
+    assert run_case(case, backend.device, backend.name).faults == []
+
+
+def test_a_few_hundred_seeds_reach_every_choice():
+    traits = [draw_case(seed).traits for seed in range(400)]
+    for name, choices in {
+        "format": FORMATS + INT4_FORMATS,
+        "act_format": ACT_FORMATS,
+        "activation": ACTIVATIONS,
+        "method": METHODS,
+        "input": ["logits", "routes", "packed"],
+        "shard": ["offset", "map"],
+    }.items():
+        assert {each[name] for each in traits if each.get(name)} == set(choices)
+    assert any(0 < each.get("slice_tokens", 0) < each["tokens"] for each in traits)
+
+
+def swapped_nibbles(w1, w2, **options):
+    return mf.MoE(w1, replace(w2, data=w2.data << 4 | w2.data >> 4), **options)
+
+
+def swapped_gate_and_up(**arguments):
+    assert arguments["gate_up"] == "gate_first"
+    return mf.MoE(**arguments | {"gate_up": "up_first"})
+
+
+def one_wrong_scale_block(w1, w2, **options):
+    """Doubles one block of one row of one expert."""
+    w2 = map_parts(w2, torch.clone)
+    w2.scale.view(torch.uint8)[0, -1, -1] += 1 if w2.format == "mxfp4" else 8
+    return mf.MoE(w1, w2, **options)
+
+
+class DroppedTailRow(mf.MoE):
+    def __call__(self, x, routing, *, out, **options):
+        before = out[-1].clone()
+        super().__call__(x, routing, out=out, **options)
+        out[-1] = before
+        return out
+
+
+class ZeroedTailRow(mf.MoE):
+    def __call__(self, *inputs, **options):
+        out = super().__call__(*inputs, **options)
+        out[-1].zero_()
+        return out
+
+
+class WritesPastTheEnd(mf.MoE):
+    def __call__(self, *inputs, workspace, **options):
+        workspace.as_strided([len(workspace) + 1], [1])[-1].zero_()
+        return super().__call__(*inputs, workspace=workspace, **options)
+
+
+class ReadsStaleWorkspace(mf.MoE):
+    def __call__(self, *inputs, workspace, **options):
+        stale = 0 * workspace[:4].view(torch.float32)
+        return super().__call__(*inputs, workspace=workspace, **options).add_(stale)
+
+
+@pytest.mark.parametrize("seed", FOUR_BIT)
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (swapped_nibbles, "rows are wrong"),
+        (swapped_gate_and_up, "rows are wrong"),
+        (one_wrong_scale_block, "rows are wrong"),
+        (DroppedTailRow, "default: 1 of"),
+        (ZeroedTailRow, "default: 1 of"),
+        (WritesPastTheEnd, "memory next to workspace"),
+        (ReadsStaleWorkspace, "rows are wrong"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_caught(device, seed, build, words):
+    case, backend = draw_case(seed), mf.backends(device)[0]
+    assert run_case(case, device, backend).faults == []
+    assert words in "\n".join(run_case(case, device, backend, build).faults)
+
+
+def test_a_fault_in_one_tactic_is_caught(device):
+    case = draw_case(606)
+
+    class WrongInItsLastTactic(mf.MoE):
+        factor = 1
+
+        def force_tactic(self, tactic):
+            super().force_tactic(tactic)
+            self.factor = 1.03 if tactic == self.tactics(*case.routes.ids.shape)[-1] else 1
+
+        def __call__(self, *inputs, **options):
+            return super().__call__(*inputs, **options).mul_(self.factor)
+
+    faults = run_case(case, device, mf.backends(device)[0], WrongInItsLastTactic).faults
+    assert "slice_tokens" not in case.traits
+    assert len(faults) == 1
+    assert faults[0].startswith("('")
+
+
+def test_a_stale_replay_is_caught(device):
+    case = draw_case(981)
+    old_x = -case.x.to(device)
+    stale_calls = [old_x] * (1 if device.type == "cuda" else 2)  # A capture, or two direct calls.
+
+    class KeepsItsFirstInput(mf.MoE):
+        def __call__(self, x, *routing, **options):
+            return super().__call__(stale_calls.pop() if stale_calls else x, *routing, **options)
+
+    faults = run_case(case, device, mf.backends(device)[0], KeepsItsFirstInput).faults
+    assert "rows are wrong" in faults[-1]
+    assert all(fault.startswith("replay: ") for fault in faults)
+
+
+@pytest.mark.parametrize("seed", [71, 99, 300, 389])
+def test_activations_left_unquantised_are_caught(device, seed):
+    def unquantised(**arguments):
+        return mf.MoE(**arguments | {"act_format": "bf16"})
+
+    case = draw_case(seed)
+    case.traits["quantized_x"] = False
+    assert run_case(case, device, mf.backends(device)[0], unquantised).faults
+
+
+def test_a_quick_run(device, capsys):
+    status = main(
+        ["fuzz", "--device", str(device), "--seed", "1000", "--cases", "200", "--jobs", "2"]
+    )
+    assert (status, capsys.readouterr().out.count("200 of 200 cases passed")) == (0, 1)
+
+
+def work_with_faults(seed, device, backend):
+    if seed == 301:
+        os.abort()
+    build = ZeroedTailRow if seed == 300 else mf.MoE
+    return run_case(draw_case(seed), torch.device(device), backend, build)
+
+
+def test_a_failure_or_a_crash_prints_its_command_and_the_run_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(_fuzz, "_work", work_with_faults)
+    assert main(["fuzz", "--device", "cpu", "--seed", "299", "--cases", "4"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1].startswith("2 of 4 cases passed")
+    wrong, crashed = (line for line in lines if line.startswith("FAILED: moefuse "))
+    assert "--seed 301" in crashed
+    assert main(shlex.split(wrong)[2:]) == 1
+    assert capsys.readouterr().out.splitlines()[0] == wrong
+
+
+@pytest.mark.parametrize(
+    "option", ["--seed=-1", "--cases=0", "--jobs=100000", "--seconds=nan", "--backend=hopper"]
+)
+def test_bad_options_are_refused(option, capsys):
+    assert main(["fuzz", "--device=cpu", option]) == 2
+    assert option.replace("=", " is ") in capsys.readouterr().err
