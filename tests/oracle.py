@@ -148,7 +148,7 @@ def local_slots(arguments, routes):
     return torch.cat([local, extra], 1), torch.cat([weights, torch.ones_like(extra)], 1)
 
 
-def first_projection(arguments, activation, expert, rows, weights):
+def first_projection(arguments, activation, expert, rows, weights, decode):
     order, w1 = arguments.get("gate_up", "gate_first"), arguments["w1"]
 
     def halves(tensor):
@@ -163,20 +163,34 @@ def first_projection(arguments, activation, expert, rows, weights):
     return activate(activation, expert, gate, up)
 
 
+def rounds_on_decoding(weights):
+    return getattr(weights, "format", None) in ("fp8_block", "mxint4", "int4")
+
+
 class Expected:
     """What a layer may give for x and routes.
 
     h may or may not pass through BF16 before it is quantised, and an FP32 sum can land on the other
-    side of a rounding boundary, which a four-bit code makes visible. So there are several right
-    answers, and each row is compared with the nearest.
+    side of a rounding boundary, which a narrow code makes visible; FP8 tensor cores add with fewer
+    bits still. A GPU that multiplies in BF16 rounds each decoded weight once. So there are several
+    right answers, and each row is compared with the nearest.
     """
 
     def __init__(self, arguments, x, routes):
+        self._compute(arguments, x, routes, decode)
+        if x.is_cuda and self.act_format == "bf16" and rounds_on_decoding(arguments["w2"]):
+            exact = self.answers
+            self._compute(arguments, x, routes, lambda *at: decode(*at).bfloat16().double())
+            self.answers = torch.cat([exact, self.answers])
+
+    def _compute(self, arguments, x, routes, decode):
         self.act_format = act_format = arguments["act_format"]
         activation = arguments.get("activation", "swiglu")
         if isinstance(activation, str):
             activation = mf.Activation(activation)
         nudges = [1, 1 - 1e-5, 1 + 1e-5] if act_format in ("nvfp4", "mxfp4") else [1]
+        if act_format.startswith("fp8") and x.is_cuda:
+            nudges = [1, 1 - 5e-4, 1 + 5e-4]
         rows = x.flatten(0, -2).bfloat16().float()
         rows = fake_quantize(rows, act_format, arguments.get("x_scale"))
         experts, slot_weights = local_slots(arguments, routes)
@@ -185,7 +199,7 @@ class Expected:
         for expert in experts[experts >= 0].unique().tolist():
             tokens, slots = (experts == expert).nonzero(as_tuple=True)
             weights = slot_weights[tokens, slots, None]
-            h = first_projection(arguments, activation, expert, rows[tokens], weights)
+            h = first_projection(arguments, activation, expert, rows[tokens], weights, decode)
             h = torch.stack([h * nudge for nudge in nudges]).float()
             if act_format != "bf16":
                 h = torch.cat([h.bfloat16().float(), h])

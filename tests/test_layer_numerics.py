@@ -116,6 +116,8 @@ def every_code(case, device):
     zero_point = counting(0, 14, 8).to(torch.int8) - 8
     return {
         "mxfp4": lambda: mf.QuantizedTensor("mxfp4", nibbles, counting(100, 135, 8)),
+        "mxfp4-tiny": lambda: mf.QuantizedTensor("mxfp4", nibbles, counting(2, 128, 8)),
+        "mxfp4-huge": lambda: mf.QuantizedTensor("mxfp4", nibbles, counting(152, 252, 8)),
         "mxfp4-extreme": lambda: mf.QuantizedTensor("mxfp4", nibbles, counting(2, 252, 8)),
         "mxfp8": lambda: mf.QuantizedTensor("mxfp8", fp8, counting(10, 246, 8)),
         "nvfp4": lambda: mf.QuantizedTensor(
@@ -128,14 +130,26 @@ def every_code(case, device):
 
 
 @pytest.mark.parametrize(
-    "case", ["mxfp4", "mxfp4-extreme", "mxfp8", "nvfp4", "mxint4", "int4", "fp8_tensor"]
+    "case", ["mxfp4", "mxfp4-tiny", "mxfp4-huge", "mxfp4-extreme", "mxfp8", "nvfp4", "mxint4", "int4", "fp8_tensor"]
 )
 @pytest.mark.parametrize("position", ["w1", "w2"])
 def test_every_code_decodes_exactly(backend, case, position):
     weights = every_code(case, backend.device)
     eye = torch.eye(256, dtype=torch.bfloat16, device=backend.device)
     matrices = {"w1": eye[None], "w2": eye[None], position: weights}
-    layer = mf.MoE(**matrices, activation="identity", act_format="bf16", backend=backend.name)
+    options = {"activation": "identity", "act_format": "bf16", "backend": backend.name}
+    if case == "mxfp4-extreme" and backend.device.type == "cuda":
+        # Beyond the GPU's documented limit: refused, and a layer that is offered it stays whole.
+        refusal = rf"{position}.scale of expert 0 spans more than 2\^100"
+        with pytest.raises(NotImplementedError, match=refusal):
+            mf.MoE(**matrices, **options)
+        usual = every_code("mxfp4", backend.device)
+        layer = mf.MoE(**matrices | {position: usual}, **options)
+        with pytest.raises(NotImplementedError, match=refusal):
+            layer.load_weights(**matrices)
+        weights = usual
+    else:
+        layer = mf.MoE(**matrices, **options)
     ones = torch.ones(256, 1, device=backend.device)
     routes = mf.Routes(0 * ones.int(), ones)
     expected = decode(weights, 0).T

@@ -73,6 +73,9 @@ class Backend {
 
   [[nodiscard]] virtual std::string_view name() const = 0;
 
+  // Throws if the values are beyond this back end. Changes nothing.
+  virtual void check_weights(const ExpertWeights& /*weights*/, Stream /*stream*/) const {}
+
   // Takes new weights of the formats and shapes that the back end was made with. Packed copies
   // keep their addresses. Weights used in place must be at the addresses they had before.
   virtual void reload(const ExpertWeights& weights, Stream stream) = 0;

@@ -62,10 +62,20 @@ class GpuBackend final : public Backend {
       portable::configure(weights_[i].view().policy, limits_);
       if (has_wgmma) maps_[i] = hopper::configure(weights_[i].view(), limits_);
     }
+    check_weights(weights, stream);
     reload(weights, stream);
   }
 
-  [[nodiscard]] std::string_view name() const override { return has_wgmma_ ? "hopper" : "portable"; }
+  [[nodiscard]] std::string_view name() const override {
+    return has_wgmma_ ? "hopper" : "portable";
+  }
+
+  void check_weights(const ExpertWeights& weights, Stream stream) const override {
+    const DeviceGuard guard(spec_.device.index);
+    weights_[0].require_packable("w1", weights.gate, stream);
+    if (up_of(weights) != nullptr) weights_[0].require_packable("w1", weights.up, stream);
+    weights_[1].require_packable("w2", weights.down, stream);
+  }
 
   void reload(const ExpertWeights& weights, Stream stream) override {
     const DeviceGuard guard(spec_.device.index);
@@ -102,7 +112,6 @@ class GpuBackend final : public Backend {
     const Workspace space = lay_out(arena, tokens, pass.routes.top_k);
 
     Gemm gemm;
-    gemm.knobs = getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0;
     gemm.routes = pass.routes;
     gemm.input = input_of_gemm1(pass, space.x, queue);
     gemm.input.pairs_per_row = pass.routes.slots();
@@ -113,16 +122,16 @@ class GpuBackend final : public Backend {
       gemm.tiles = space.tiles;
       gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
       gemm.tiles.capacity = tile_capacity(pairs, spec_.stored_experts(), pass.tactic.tile_tokens);
+      gemm.ticket = space.tickets;
       sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets}, queue);
     }
     gemm.output = output_of_gemm1(pass.tactic, space);
-    gemm.ticket = space.tickets;
     multiply(0, gemm, pass, queue);
 
     gemm.input = input_of_gemm2(pass, space, gemm.output.kind, queue);
     gemm.output = {.rows = pass.finalize ? space.y : static_cast<std::uint8_t*>(pass.out)};
-    gemm.ticket = space.tickets + 1;
-    gemm.routes_are_ready = !(gemm.knobs & 16);
+    if (gemm.ticket != nullptr) ++gemm.ticket;
+    gemm.routes_are_ready = true;
     multiply(1, gemm, pass, queue);
 
     if (pass.finalize) {
@@ -146,8 +155,9 @@ class GpuBackend final : public Backend {
 
   // The source is pageable, so the runtime has taken a copy by the time this returns.
   static void upload(void* to, const void* from, std::size_t bytes, Stream stream) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)),
-          "copying constants to the GPU");
+    check(
+        cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)),
+        "copying constants to the GPU");
   }
 
   Workspace lay_out(Arena& arena, std::int64_t tokens, int top_k) const {
@@ -164,10 +174,9 @@ class GpuBackend final : public Backend {
     space.tiles.pairs = arena.take<int>(pairs);
     space.x = operand(0, tokens);
     space.h = operand(1, pairs);
-    space.y = arena.take<std::uint8_t>(
-        pairs * 2 * std::max(spec_.hidden, reads_fp8(1) ? spec_.intermediate : 0));
-    // BF16 values that are quantised into h are dead before GEMM2 writes y.
-    space.h_values = reads_fp8(1) ? space.y : space.h.rows;
+    space.h_values =
+        reads_fp8(1) ? arena.take<std::uint8_t>(pairs * 2 * spec_.intermediate) : space.h.rows;
+    space.y = arena.take<std::uint8_t>(pairs * 2 * spec_.hidden);
     return space;
   }
 
@@ -185,6 +194,19 @@ class GpuBackend final : public Backend {
     return input;
   }
 
+  [[nodiscard]] bool quantizes_input(int gemm, const Pass& pass) const {
+    return pass.tactic.kernel == Kernel::kMma &&
+           portable::quantizes_input(weights_[gemm].view(), spec_.act_format, pass.x.rows,
+                                     pass.tactic.tile_tokens);
+  }
+
+  [[nodiscard]] GemmInput unquantized_input(int gemm, const std::uint8_t* rows) const {
+    return {.rows = rows,
+            .row_bytes = 2 * weights_[gemm].view().depth,
+            .tensor_scale = static_scale(gemm),
+            .unquantized = true};
+  }
+
   [[nodiscard]] const float* static_scale(int gemm) const {
     const bool is_static =
         spec_.act_format == ActFormat::kFp8Tensor || spec_.act_format == ActFormat::kNvfp4;
@@ -196,6 +218,9 @@ class GpuBackend final : public Backend {
     const Matrix& x = pass.x;
     if (x.element == Element::kBf16 && spec_.act_format == ActFormat::kBf16) {
       return {x.data, static_cast<int>(x.row_bytes())};
+    }
+    if (x.element == Element::kBf16 && quantizes_input(0, pass)) {
+      return unquantized_input(0, x.data);
     }
     const bool quantised = bits_per_element(x.element) < 16;
     if (quantised && reads_fp8(0) && (x.scale == nullptr || x.scale_dtype == DType::kFloat32)) {
@@ -224,6 +249,7 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] GemmInput input_of_gemm2(const Pass& pass, const Workspace& space,
                                          GemmOutput::Kind written, const Queue& queue) const {
+    if (quantizes_input(1, pass)) return unquantized_input(1, space.h_values);
     if (written == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
       const int pairs = pass.x.rows * pass.routes.slots();
       const Matrix h{.experts = 1,
@@ -231,8 +257,9 @@ class GpuBackend final : public Backend {
                      .columns = spec_.intermediate,
                      .data = space.h_values,
                      .stored_rows = pairs};
-      stage_rows({h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales, true, pass.routes},
-                 queue);
+      stage_rows(
+          {h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales, true, pass.routes},
+          queue);
     }
     return staged_input(1, space.h, static_scale(1));
   }
@@ -240,12 +267,14 @@ class GpuBackend final : public Backend {
   void multiply(int which, Gemm& gemm, const Pass& pass, const Queue& queue) const {
     const Tactic& tactic = pass.tactic;
     gemm.weights = weights_[which].view();
+    const int tiles = planner_.expected_tiles(pass.x.rows, pass.routes.top_k, tactic.tile_tokens);
     if (tactic.kernel == Kernel::kWgmma) {
-      const int tiles = planner_.expected_tiles(pass.x.rows, pass.routes.top_k, tactic.tile_tokens);
+      // Measured: with wider tiles, BF16 weights load more slowly when marked for eviction.
+      gemm.evicts_weights = gemm.weights.policy != PolicyId::kBf16Rows || pass.x.rows <= 128;
       hopper::launch_gemm(gemm, maps_[which], tiles, limits_, queue);
     } else {
-      portable::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, limits_,
-                            queue);
+      portable::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles,
+                            limits_, queue);
     }
   }
 

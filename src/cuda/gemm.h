@@ -74,11 +74,12 @@ struct ExpertTerms {
 struct GemmInput {
   const std::uint8_t* rows = nullptr;
   int row_bytes = 0;
-  unsigned pairs_per_row = 1;  // The slots of a token for x, and 1 for h.
+  unsigned pairs_per_row = 1;           // The slots of a token for x, and 1 for h.
   const float* block_scales = nullptr;  // Fp8BlockRows: [rows, depth blocks].
   const float* row_scales = nullptr;    // [rows], or null.
   const float* tensor_scale = nullptr;  // One value, or null.
-  bool weighted = false;                // The routing weight multiplies the row.
+  bool unquantized = false;  // BF16 for FP8 weights, which the mma.sync kernel quantises itself.
+  bool weighted = false;     // The routing weight multiplies the row.
 };
 
 // [pairs, features]. Only the wgmma kernel writes FP8.
@@ -101,7 +102,8 @@ struct Gemm {
 
   // Only the input is still being written when the kernel starts, so weights can load meanwhile.
   bool routes_are_ready = false;
-  int knobs = 0;
+  // Weights that one tile alone reads should be the first to leave L2.
+  bool evicts_weights = true;
 
   // Where word `index` of ExpertTerms is. An absent input scale has no address.
   [[nodiscard]] MOEFUSE_HD const float* term_address(int expert, int index) const {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstddef>
 #include <string>
 
@@ -48,21 +49,24 @@ struct Grid {
   unsigned blocks = 1;
   unsigned threads = 1;
   std::size_t shared_bytes = 0;
+  unsigned cluster = 1;
 };
 
 template <typename... Params, typename... Args>
 void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const Queue& queue,
             const Args&... args) {
-  cudaLaunchAttribute chain{};
-  chain.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  chain.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = queue.chained ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  config.attrs = &chain;
-  config.numAttrs = queue.chained ? 1 : 0;
+  config.attrs = attributes.data();
+  config.numAttrs = grid.cluster > 1 ? 2 : queue.chained ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, args...), name);
 }
 

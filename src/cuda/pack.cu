@@ -15,27 +15,52 @@ struct Sources {
   bool channel_scales;
 };
 
+// Calls visit(row, block, scale byte) for an expert's E8M0 scales, shared among the threads.
+template <typename Visit>
+__device__ void for_each_scale(const Matrix& matrix, int expert, const Visit& visit) {
+  for (int row = threadIdx.x / 32; row < matrix.rows; row += kThreads / 32) {
+    const auto* scales =
+        static_cast<const std::uint8_t*>(matrix.scale) + matrix.scale_index(expert, row, 0);
+    for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) visit(row, i, scales[i]);
+  }
+}
+
+// Of those that are not NaN. The whole block calls it.
+__device__ int largest_scale_byte(const Matrix& matrix, int expert) {
+  __shared__ int largest;
+  if (threadIdx.x == 0) largest = 0;
+  __syncthreads();
+  int mine = 0;
+  for_each_scale(matrix, expert, [&](int, int, int byte) {
+    if (byte != 0xFF) mine = max(mine, byte);
+  });
+  atomicMax(&largest, mine);
+  __syncthreads();
+  return largest;
+}
+
+// One block for each expert.
+__global__ void span_kernel(const __grid_constant__ Matrix matrix, unsigned* first_unpackable) {
+  const int largest = largest_scale_byte(matrix, blockIdx.x);
+  if (Mxfp4::gain(largest) == 1.0F) return;
+  for_each_scale(matrix, blockIdx.x, [&](int row, int block, int byte) {
+    if (byte >= largest - Mxfp4::kMaxSpan) return;
+    for (int i = 0; i < kSlabDepth; ++i) {
+      if (matrix.code(blockIdx.x, row, block * kSlabDepth + i) != 0)
+        atomicMin(first_unpackable, blockIdx.x);
+    }
+  });
+}
+
 // One block for each expert and half. Leaves the codec's gain in expert_scales.
 template <typename Policy>
 __global__ void gain_kernel(const __grid_constant__ GemmWeights target,
                             const __grid_constant__ Sources sources) {
-  __shared__ int largest;
-  if (threadIdx.x == 0) largest = 0;
-  __syncthreads();
-  if constexpr (Policy::kGainNeedsScales) {
-    const Matrix& matrix = sources.weights[blockIdx.x % 2];
-    int mine = 0;
-    for (int row = threadIdx.x / 32; row < matrix.rows; row += kThreads / 32) {
-      const std::uint8_t* scales =
-          static_cast<const std::uint8_t*>(matrix.scale) + matrix.scale_index(blockIdx.x / 2, row, 0);
-      for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) {
-        if (scales[i] != 0xFF) mine = max(mine, scales[i]);
-      }
-    }
-    atomicMax(&largest, mine);
-    __syncthreads();
-  }
-  if (threadIdx.x == 0) const_cast<float*>(target.expert_scales)[blockIdx.x] = Policy::gain(largest);
+  const int largest = Policy::kGainNeedsScales
+                          ? largest_scale_byte(sources.weights[blockIdx.x % 2], blockIdx.x / 2)
+                          : 0;
+  if (threadIdx.x == 0)
+    const_cast<float*>(target.expert_scales)[blockIdx.x] = Policy::gain(largest);
 }
 
 // One block for each unit of each expert.
@@ -102,6 +127,18 @@ void pack(const GemmWeights& target, const Projection& first, const Projection& 
     }
   });
   launch("writing scale tables", tables_kernel, halves, queue, target, sources);
+}
+
+int find_unpackable_expert(const Matrix& mxfp4, int* scratch, Stream stream) {
+  const auto cuda_stream = static_cast<cudaStream_t>(stream);
+  check(cudaMemsetAsync(scratch, 0xFF, sizeof(int), cuda_stream), "clearing a flag");
+  launch("checking scales", span_kernel, {static_cast<unsigned>(mxfp4.experts), kThreads}, {stream},
+         mxfp4, reinterpret_cast<unsigned*>(scratch));
+  int expert = -1;
+  check(cudaMemcpyAsync(&expert, scratch, sizeof expert, cudaMemcpyDeviceToHost, cuda_stream),
+        "reading a flag");
+  check(cudaStreamSynchronize(cuda_stream), "checking scales");
+  return expert;
 }
 
 }  // namespace moefuse::cuda

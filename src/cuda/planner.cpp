@@ -25,6 +25,7 @@ Planner::Planner(const LayerSpec& spec, const GemmWeights& gemm1, const GemmWeig
       widest_(has_wgmma ? std::min(hopper::max_tile_tokens(gemm1.policy),
                                    hopper::max_tile_tokens(gemm2.policy))
                         : 0),
+      act_format_(spec.act_format),
       batch_invariant_(spec.batch_invariant) {}
 
 int Planner::expected_tiles(int tokens, int top_k, int tile_tokens) const {
@@ -32,27 +33,43 @@ int Planner::expected_tiles(int tokens, int top_k, int tile_tokens) const {
   const double active = 1 - std::pow(1 - share, tokens);
   const double tiles = std::max(active, tokens * share / tile_tokens + active / 2);
   const double routed = routed_experts_ * (tokens <= tile_tokens ? active : tiles);
-  return std::max(1, static_cast<int>(std::lround(routed)) +
-                         shared_experts_ * ceil_div(tokens, tile_tokens));
+  return std::max(
+      1, static_cast<int>(std::lround(routed)) + shared_experts_ * ceil_div(tokens, tile_tokens));
 }
 
-bool Planner::fits(const GemmWeights& weights, int tile_tokens, int split) const {
-  const portable::Geometry geometry = portable::geometry_of(weights, tile_tokens, split, limits_);
+portable::Geometry Planner::mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
+                                         int split) const {
+  const bool quantizes = portable::quantizes_input(weights, act_format_, tokens, tile_tokens);
+  return portable::geometry_of(weights, quantizes, tile_tokens, split, limits_);
+}
+
+// Pairs of blocks share in-place weights. Packed ones are too small for that to matter.
+bool Planner::can_pair() const {
+  return !is_packed(gemms_[0].policy) && gemms_[0].policy == gemms_[1].policy;
+}
+
+bool Planner::fits(const GemmWeights& weights, int tokens, int tile_tokens, int split) const {
+  const portable::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
   const bool has_work_for_all = split == 1 || geometry.slices >= split;
   return geometry.stages >= 2 && has_work_for_all;
 }
 
-// The cost is the steps of the busiest block, with a task's epilogue counted as part of a step.
-int Planner::best_split(const GemmWeights& weights, int tile_tokens, int tiles) const {
-  constexpr double kEpilogueSteps = 0.3;
+// The cost is the steps of the busiest multiprocessor. An epilogue counts as part of a step, and
+// for more where decoding already takes most issue slots.
+int Planner::best_split(const GemmWeights& weights, int tokens, int tile_tokens, int tiles) const {
+  const bool packed = is_packed(weights.policy);
   int best = 1;
   double least = INFINITY;
-  for (int split = 1; split <= portable::kWarps && fits(weights, tile_tokens, split); split *= 2) {
-    const portable::Geometry geometry = portable::geometry_of(weights, tile_tokens, split, limits_);
-    const double tasks = static_cast<double>(tiles) * geometry.parts;
-    const double rounds = tasks <= limits_.multiprocessors ? 1 : tasks / limits_.multiprocessors + 1;
-    const double crowding = geometry.blocks_per_multiprocessor == 1 ? 1.3 : 1;
-    const double cost = rounds * (geometry.steps + kEpilogueSteps) * crowding;
+  for (int split = 1; split <= portable::kWarps && fits(weights, tokens, tile_tokens, split);
+       split *= 2) {
+    const portable::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
+    const double mean = static_cast<double>(tiles) * geometry.parts / limits_.multiprocessors;
+    // Only with one token is the number of tasks known, and their places with it.
+    const double tasks = tokens == 1 ? std::ceil(mean) : std::max(mean, 1.0) + 1.5;
+    double cost = tasks * (geometry.steps + (packed ? 0.2 : 0.04) * ceil_div(tile_tokens, 8));
+    if (tokens > 1 && geometry.blocks_per_multiprocessor < portable::resident_blocks(tile_tokens))
+      cost *= 1.3;
+    if (!packed) cost *= 1 + 0.05 / split;  // DRAM is slower in short pieces of many rows.
     if (cost < least) {
       least = cost;
       best = split;
@@ -67,11 +84,13 @@ Tactic Planner::wgmma_tactic(const PassShape& shape, int width) const {
 }
 
 Tactic Planner::mma_tactic(const PassShape& shape, int width) const {
-  Tactic tactic{Kernel::kMma, capped(shape, std::min(width, shape.tokens))};
+  const int widest = std::min(portable::max_tile_tokens(gemms_[0].policy),
+                              portable::max_tile_tokens(gemms_[1].policy));
+  Tactic tactic{Kernel::kMma, capped(shape, std::min({width, widest, shape.tokens}))};
   if (!batch_invariant_) {
     const int tiles = expected_tiles(shape.tokens, shape.top_k, tactic.tile_tokens);
-    tactic.gemm1_split = best_split(gemms_[0], tactic.tile_tokens, tiles);
-    tactic.gemm2_split = best_split(gemms_[1], tactic.tile_tokens, tiles);
+    tactic.gemm1_split = best_split(gemms_[0], shape.tokens, tactic.tile_tokens, tiles);
+    tactic.gemm2_split = best_split(gemms_[1], shape.tokens, tactic.tile_tokens, tiles);
   }
   return tactic;
 }
@@ -80,8 +99,13 @@ Tactic Planner::mma_tactic(const PassShape& shape, int width) const {
 // at every width.
 Tactic Planner::choose(const PassShape& shape) const {
   const double load = static_cast<double>(shape.tokens) * shape.top_k / num_experts_;
-  if (widest_ > 0 && (batch_invariant_ || load > 4)) return wgmma_tactic(shape, widest_);
-  return mma_tactic(shape, load <= 4 ? 8 : load <= 10 ? 16 : load <= 28 ? 32 : portable::kMaxTileTokens);
+  if (widest_ > 0 && (batch_invariant_ || load > 4)) {
+    return wgmma_tactic(shape, can_pair() && load >= 1.4 * widest_ ? 2 * widest_ : widest_);
+  }
+  return mma_tactic(shape, load <= 4    ? 8
+                           : load <= 10 ? 16
+                           : load <= 28 ? 32
+                                        : portable::kMaxTileTokens);
 }
 
 std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
@@ -91,6 +115,7 @@ std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
   };
   if (widest_ > 0) {
     for (const int width : {widest_, 128, 64, 32}) add(wgmma_tactic(shape, width));
+    if (can_pair()) add(wgmma_tactic(shape, 2 * widest_));
     if (batch_invariant_) return tactics;
   }
   for (const int width : {8, 16, 32, portable::kMaxTileTokens}) add(mma_tactic(shape, width));
@@ -99,10 +124,10 @@ std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
   // Each GEMM's other splits, at the width that suits the load.
   const Tactic base = tactics[0].kernel == Kernel::kMma ? tactics[0] : mma_tactic(shape, 16);
   for (int split = 1; split <= portable::kWarps; split *= 2) {
-    if (fits(gemms_[0], base.tile_tokens, split)) {
+    if (fits(gemms_[0], shape.tokens, base.tile_tokens, split)) {
       add({base.kernel, base.tile_tokens, split, base.gemm2_split});
     }
-    if (fits(gemms_[1], base.tile_tokens, split)) {
+    if (fits(gemms_[1], shape.tokens, base.tile_tokens, split)) {
       add({base.kernel, base.tile_tokens, base.gemm1_split, split});
     }
   }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "cuda/gemm.h"
+#include "cuda/portable/geometry.h"
 
 namespace moefuse::cuda {
 
@@ -27,8 +27,12 @@ class Planner {
  private:
   [[nodiscard]] Tactic wgmma_tactic(const PassShape& shape, int width) const;
   [[nodiscard]] Tactic mma_tactic(const PassShape& shape, int width) const;
-  [[nodiscard]] bool fits(const GemmWeights& weights, int tile_tokens, int split) const;
-  [[nodiscard]] int best_split(const GemmWeights& weights, int tile_tokens, int tiles) const;
+  [[nodiscard]] portable::Geometry mma_geometry(const GemmWeights& weights, int tokens,
+                                                int tile_tokens, int split) const;
+  [[nodiscard]] bool can_pair() const;
+  [[nodiscard]] bool fits(const GemmWeights& weights, int tokens, int tile_tokens, int split) const;
+  [[nodiscard]] int best_split(const GemmWeights& weights, int tokens, int tile_tokens,
+                               int tiles) const;
 
   GemmWeights gemms_[2];
   GpuLimits limits_;
@@ -36,6 +40,7 @@ class Planner {
   int routed_experts_;
   int shared_experts_;
   int widest_;  // Of the wgmma kernel's tiles; 0 if there is no such kernel.
+  ActFormat act_format_;
   bool batch_invariant_;
 };
 

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "formats/quantizers.h"
+
 namespace moefuse::cuda {
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
@@ -73,14 +75,28 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], std::uint3
                : "memory");
 }
 
-#define MOEFUSE_DEFINE_MMA(name, type)                                                        \
-  __device__ __forceinline__ void name(float(&sums)[4], const std::uint32_t(&weights)[4],     \
-                                       std::uint32_t low, std::uint32_t high) {               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
-        : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low),       \
-          "r"(high));                                                                         \
+// Four E4M3 codes, the first in the low byte.
+__device__ __forceinline__ std::uint32_t narrow_to_e4m3(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
+  std::uint32_t codes;
+  asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+#else
+  return encode_e4m3(a) | encode_e4m3(b) << 8 | encode_e4m3(c) << 16 | encode_e4m3(d) << 24;
+#endif
+}
+
+#define MOEFUSE_DEFINE_MMA(name, type)                                                    \
+  __device__ __forceinline__ void name(float(&sums)[4], const std::uint32_t(&weights)[4], \
+                                       std::uint32_t low, std::uint32_t high) {           \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+        : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low),   \
+          "r"(high));                                                                     \
   }
 MOEFUSE_DEFINE_MMA(mma_bf16, "bf16")
 MOEFUSE_DEFINE_MMA(mma_fp16, "f16")

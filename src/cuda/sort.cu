@@ -7,7 +7,7 @@ namespace moefuse::cuda {
 namespace {
 
 // Up to here every block counts all the pairs itself, which is faster than a second launch.
-constexpr int kRecountedPairs = 12288;
+constexpr int kRecountedPairs = 8192;
 constexpr int kLoadsInFlight = 4;
 
 __host__ __device__ int stored_experts(const Sort& sort) {
@@ -18,20 +18,29 @@ __host__ __device__ int stored_experts(const Sort& sort) {
 template <int kBatch, typename Visit>
 __device__ __forceinline__ void for_each_local_pair(const Sort& sort, unsigned begin, unsigned end,
                                                     const Visit& visit) {
-  const unsigned slots = sort.routes.slots();
+  // Without shared experts a pair's number is the index of its id, which saves a division.
+  const RouteTable& routes = sort.routes;
+  const unsigned slots = routes.slots();
 #pragma unroll 1
   for (unsigned first = begin + threadIdx.x; first < end; first += kBatch * blockDim.x) {
+    if (routes.shared_experts > 0) {
+#pragma unroll 1
+      for (unsigned pair = first; pair < min(end, first + kBatch * blockDim.x);
+           pair += blockDim.x) {
+        const int expert = routes.local_expert(pair / slots, pair % slots);
+        if (expert >= 0) visit(expert, pair);
+      }
+      continue;
+    }
     std::int64_t ids[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned pair = min(first + i * blockDim.x, end - 1);
-      ids[i] = sort.routes.stored_id(pair / slots, pair % slots);
+      ids[i] = first + i * blockDim.x < end ? routes.stored_id(first + i * blockDim.x) : -1;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned pair = first + i * blockDim.x;
-      const int expert = pair < end ? sort.routes.local_expert_of(ids[i], pair % slots) : -1;
-      if (expert >= 0) visit(expert, pair);
+      const int expert = routes.local_of(ids[i]);
+      if (expert >= 0) visit(expert, first + i * blockDim.x);
     }
   }
 }
@@ -81,17 +90,21 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
       atomicAdd((pair < begin ? cursors : other_rows) + expert, 1);
     });
   } else {
-    const unsigned size = gridDim.x * experts;
-    for (unsigned first = threadIdx.x; first < size; first += 8 * kThreads) {
-      int counts[8];
-      for (int i = 0; i < 8; ++i) {
-        counts[i] = first + i * kThreads < size ? sort.block_counts[first + i * kThreads] : 0;
+    // Threads share out the blocks' counts as well as the experts.
+    const int columns = min(experts, kThreads);
+    const int stripes = kThreads / columns;
+    const int stripe = threadIdx.x / columns;
+    for (int expert = threadIdx.x % columns; expert < experts && stripe < stripes;
+         expert += columns) {
+      int sums[2] = {};
+#pragma unroll 16
+      for (int block = stripe; block < kMaxSortBlocks; block += stripes) {
+        const int count = block < gridDim.x ? sort.block_counts[block * experts + expert] : 0;
+        sums[0] += block < blockIdx.x ? count : 0;
+        sums[1] += count;
       }
-      for (int i = 0; i < 8; ++i) {
-        const unsigned index = first + i * kThreads;
-        if (counts[i] == 0) continue;
-        atomicAdd((index < blockIdx.x * experts ? cursors : other_rows) + index % experts, counts[i]);
-      }
+      atomicAdd(cursors + expert, sums[0]);
+      atomicAdd(other_rows + expert, sums[1] - sums[0]);
     }
   }
   __syncthreads();
@@ -137,7 +150,7 @@ void sort_pairs(const Sort& sort, const Queue& queue) {
   }
   // Scattered stores are slow, so even a short list is spread over many multiprocessors.
   const bool recount = sort.pairs <= kRecountedPairs;
-  const int blocks = std::min(kMaxSortBlocks, ceil_div(sort.pairs, recount ? 256 : 1024));
+  const int blocks = std::min(kMaxSortBlocks, ceil_div(sort.pairs, recount ? 256 : 2048));
   const Grid grid{static_cast<unsigned>(blocks), 1024, shared_bytes};
   if (!recount) launch("count", count_kernel, grid, queue, sort);
   launch("sort", place_kernel<1024, kLoadsInFlight>, grid, queue, sort);

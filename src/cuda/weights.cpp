@@ -104,10 +104,22 @@ DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
     if (view_.policy == PolicyId::kFp8BlockRows) {
       view_.strip_scales = arena.take<float>(halves * view_.strips() * view_.depth_blocks());
     }
+    flag_ = arena.take<int>(1);
     return arena.size();
   };
   memory_ = spec.allocate(lay_out(Arena()), spec.device);
   lay_out(Arena(memory_.get()));
+}
+
+void DeviceWeights::require_packable(const char* name, const Projection& projection,
+                                     Stream stream) const {
+  if (view_.policy != PolicyId::kMxfp4) return;
+  const int expert = find_unpackable_expert(projection.weights, flag_, stream);
+  if (expert < 0) return;
+  throw UnsupportedError(
+      std::string(name) + ".scale of expert " + std::to_string(expert) + " spans more than 2^" +
+      std::to_string(Mxfp4::kMaxSpan) +
+      " over blocks that are not zero; the GPU takes that only if no scale is above 2");
 }
 
 void DeviceWeights::load(const Projection& first, const Projection* second, Stream stream) {

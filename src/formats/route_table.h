@@ -26,18 +26,17 @@ struct RouteTable {
 
   // Which of the stored experts serves the slot: -1 if it is empty, out of range or another rank's.
   [[nodiscard]] MOEFUSE_HD int local_expert(std::int64_t token, int slot) const {
-    return local_expert_of(stored_id(token, slot), slot);
+    if (slot >= top_k) return routed_experts + slot - top_k;
+    return local_of(stored_id(token * top_k + slot));
   }
 
-  // The same in two steps, so that a kernel can have several loads in flight.
-  [[nodiscard]] MOEFUSE_HD std::int64_t stored_id(std::int64_t token, int slot) const {
-    const std::int64_t index = token * top_k + (slot < top_k ? slot : 0);
+  // The same for a routed slot in two steps, so that a kernel can have several loads in flight.
+  [[nodiscard]] MOEFUSE_HD std::int64_t stored_id(std::int64_t index) const {
     return id_dtype == DType::kInt64 ? static_cast<const std::int64_t*>(ids)[index]
                                      : static_cast<const std::int32_t*>(ids)[index];
   }
 
-  [[nodiscard]] MOEFUSE_HD int local_expert_of(std::int64_t id, int slot) const {
-    if (slot >= top_k) return routed_experts + slot - top_k;
+  [[nodiscard]] MOEFUSE_HD int local_of(std::int64_t id) const {
     if (weights == nullptr) id >>= 16;
     if (id < 0 || id >= num_experts) return -1;
     if (expert_map != nullptr) return expert_map[id];

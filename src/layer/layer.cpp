@@ -74,7 +74,7 @@ void MoE::load_weights(const Weights& weights, Stream stream) {
 
   // Nothing is overwritten until everything has passed.
   check_same_layout(fresh, state.built);
-  validated(fresh);
+  state.backend->check_weights(validated(fresh), stream);
   const Weights merged = overwrite_borrowed(fresh, state.built, *state.backend, stream);
   state.backend->reload(validated(merged), stream);
   synchronize(spec.device, stream);

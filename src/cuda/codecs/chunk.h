@@ -123,7 +123,7 @@ MOEFUSE_HD ChunkSource chunk_source(const Matrix* halves, bool gated, const floa
   const int first_row = unit * (gated ? kStripRows : 2 * kStripRows);
   return {{halves, halves + 1}, {first_row, gated ? first_row : first_row + kStripRows},
           {gains[0], gains[1]}, expert,
-          chunk * kChunkDepth, layout};
+          chunk * kChunkDepth,  layout};
 }
 
 // Four-bit codes: a word is a lane's fragment, and a chunk's words are [slab][lane][fragment].

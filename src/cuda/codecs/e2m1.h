@@ -43,6 +43,8 @@ struct E2M1Codes {
 // excess over 2 is its gain.
 struct Mxfp4 : E2M1Codes {
   static constexpr bool kGainNeedsScales = true;
+  // With a gain, scales further below the largest than 2^kMaxSpan would lose bits or vanish.
+  static constexpr int kMaxSpan = 100;
 
   struct Stored {
     Words<4> codes;

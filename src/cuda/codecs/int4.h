@@ -114,9 +114,9 @@ struct Int4 : Int4Codes {
       const float bottom = float_from_bits(scales.word[1]);
       const std::uint32_t coarse = round_pair(top, bottom);
       const std::uint32_t fine = round_pair(top - low_value(coarse), bottom - high_value(coarse));
-      const int zeros = layout.zero_points
-                            ? load_as<std::int16_t>(stored.scales + zero_point_offset(layout), index)
-                            : 0;
+      const int zeros = layout.zero_points ? load_as<std::int16_t>(
+                                                 stored.scales + zero_point_offset(layout), index)
+                                           : 0;
       const std::uint32_t offsets = round_pair(-static_cast<float>(static_cast<std::int8_t>(zeros)),
                                                -static_cast<float>(zeros >> 8));
       for (int i = strip; i < 4; i += 2) {

@@ -22,7 +22,9 @@ using Fp8Rows = InPlace<true, false>;
 using Fp8BlockRows = InPlace<true, true>;
 
 template <typename Policy>
-concept Packed = requires { Policy::kCodeBytes; };
+concept Packed = requires {
+  Policy::kCodeBytes;
+};
 
 template <typename Policy>
 concept Fp8Operands = Policy::kFp8;

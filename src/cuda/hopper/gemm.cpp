@@ -13,19 +13,21 @@ KernelPointer kernel_for(PolicyId policy) {
 
 // A box is one step of a block: of half a block's rows in place, or all its units' chunks, each
 // in two pieces because a box's side is at most 256 elements. Reads past an edge give zeros.
-CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
+CUtensorMap map_of(const GemmWeights& weights, int half) {
   void* entry = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
-        "looking up cuTensorMapEncodeTiled");
+  check(
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
+      "looking up cuTensorMapEncodeTiled");
   const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
 
   const bool packed = is_packed(weights.policy);
   const auto row_stride = static_cast<cuuint64_t>(weights.row_stride[half]);
   const cuuint32_t piece = packed ? weights.chunk_bytes / 2 : input_row_bytes(weights);
   const cuuint32_t element = packed ? 8 : 1;
-  const std::array<cuuint64_t, 4> sizes{piece / element, packed ? row_stride / piece : 1,
-                                        static_cast<cuuint64_t>(packed ? weights.units() : weights.features),
-                                        static_cast<cuuint64_t>(weights.experts)};
+  const std::array<cuuint64_t, 4> sizes{
+      piece / element, packed ? row_stride / piece : 1,
+      static_cast<cuuint64_t>(packed ? weights.units() : weights.features),
+      static_cast<cuuint64_t>(weights.experts)};
   const std::array<cuuint64_t, 3> strides{piece, row_stride,
                                           static_cast<cuuint64_t>(weights.expert_stride[half])};
   using Box = std::array<cuuint32_t, 4>;
@@ -33,12 +35,12 @@ CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
       packed ? Box{piece / element, 2, kBlockUnits, 1} : Box{kStepBytes, 1, kBlockRows / 2, 1};
   const Box dense{1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, packed ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 4,
-      const_cast<std::uint8_t*>(weights.data[half]), sizes.data(), strides.data(), box.data(),
-      dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-      static_cast<CUtensorMapL2promotion>(promo), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, packed ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 4,
+             const_cast<std::uint8_t*>(weights.data[half]), sizes.data(), strides.data(),
+             box.data(), dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }
@@ -49,8 +51,7 @@ CUtensorMap map_of(const GemmWeights& weights, int half, int promo) {
 
 WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits) {
   allow_shared_memory(kernel_for(weights.policy), limits.shared_bytes_per_block);
-  const int promo = getenv("PROMO") ? atoi(getenv("PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-  return {{map_of(weights, 0, promo), map_of(weights, is_packed(weights.policy) ? 0 : 1, promo)}};
+  return {{map_of(weights, 0), map_of(weights, is_packed(weights.policy) ? 0 : 1)}};
 }
 
 void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
@@ -58,9 +59,12 @@ void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
   const Geometry geometry =
       geometry_of(gemm.weights, gemm.tiles.tile_tokens, expected_tiles, limits);
   const std::int64_t tasks = std::int64_t{gemm.tiles.capacity} * geometry.parts;
-  const Grid grid{static_cast<unsigned>(std::min<std::int64_t>(tasks, limits.multiprocessors)),
-                  kThreads, static_cast<std::size_t>(geometry.shared_bytes)};
-  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, getenv("PROMO") ? configure(gemm.weights, limits) : maps);
+  const Grid grid{static_cast<unsigned>(
+                      std::min<std::int64_t>(tasks, limits.multiprocessors / geometry.cluster) *
+                      geometry.cluster),
+                  kThreads, static_cast<std::size_t>(geometry.shared_bytes),
+                  static_cast<unsigned>(geometry.cluster)};
+  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, maps);
 }
 
 }  // namespace moefuse::cuda::hopper

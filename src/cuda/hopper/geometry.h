@@ -21,11 +21,11 @@ inline constexpr int kWidthStep = 16;   // A tile is multiplied at the next mult
 inline constexpr int kMaxStages = 16;
 
 // 160 and not 128, so that loads which scatter around a power of two rarely need one more tile.
-// FP8 needs a third of its registers for the sums that await promotion.
+// FP8 needs more registers for other things: sums that await promotion, or codes to decode.
 inline constexpr int kMaxTileTokens = 160;
 inline constexpr int kMaxFp8TileTokens = 128;
 
-inline constexpr int kRoundTokens = 32;    // The epilogue stores this many rows at a time,
+inline constexpr int kRoundTokens = 32;     // The epilogue stores this many rows at a time,
 inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
 inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
 inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
@@ -33,10 +33,11 @@ inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
 constexpr int control_bytes(bool fp8) { return fp8 ? 4096 : 3072; }
 
 struct Geometry {
-  int blocks = 0;  // Of weights, in one expert.
-  int run = 0;     // Blocks in a task.
-  int parts = 0;   // Tasks in a tile.
-  int steps = 0;   // Stages in a block.
+  int cluster = 0;  // Thread blocks that share a task: each takes half of a pair's tile.
+  int blocks = 0;   // Of weights, in one expert.
+  int run = 0;      // Blocks in a task.
+  int parts = 0;    // Tasks in a tile.
+  int steps = 0;    // Stages in a block.
   int stages = 0;
   int input_bytes = 0;  // Of one stage.
   int weight_bytes = 0;
@@ -46,26 +47,35 @@ struct Geometry {
   int shared_bytes = 0;
 };
 
+template <typename Policy>
+inline constexpr int kMaxTileTokensOf = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+template <Packed Policy>
+inline constexpr int kMaxTileTokensOf<Policy> =
+    Policy::kCodeBytes > 1024 ? kMaxFp8TileTokens : kMaxTileTokens;
+
 inline int max_tile_tokens(PolicyId policy) {
-  return has_fp8_operands(policy) ? kMaxFp8TileTokens : kMaxTileTokens;
+  return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
 }
 
 inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int expected_tiles,
                             const GpuLimits& limits) {
   Geometry geometry;
+  geometry.cluster = tile_tokens > max_tile_tokens(weights.policy) ? 2 : 1;
   geometry.blocks = ceil_div(weights.units(), kBlockUnits);
   geometry.steps = ceil_div(input_row_bytes(weights), kStepBytes);
 
   // Fetching a task takes three trips to L2, so short blocks go in runs while tasks are plentiful.
-  const int kTaskSteps = getenv("TSTEPS") ? atoi(getenv("TSTEPS")) : 16;
+  constexpr int kTaskSteps = 16;
   constexpr int kTasksPerMultiprocessor = 8;
-  const std::int64_t affordable = std::int64_t{expected_tiles} * geometry.blocks /
+  const std::int64_t affordable = std::int64_t{expected_tiles} * geometry.blocks *
+                                  geometry.cluster /
                                   (kTasksPerMultiprocessor * limits.multiprocessors);
-  const auto longest = std::clamp<std::int64_t>(affordable, 1, ceil_div(kTaskSteps, geometry.steps));
+  const auto longest =
+      std::clamp<std::int64_t>(affordable, 1, ceil_div(kTaskSteps, geometry.steps));
   geometry.parts = ceil_div(geometry.blocks, static_cast<int>(longest));
   geometry.run = ceil_div(geometry.blocks, geometry.parts);
 
-  geometry.input_bytes = round_up(tile_tokens, kWidthStep) * kStepBytes;
+  geometry.input_bytes = round_up(ceil_div(tile_tokens, geometry.cluster), kWidthStep) * kStepBytes;
   geometry.weight_bytes =
       is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;

@@ -14,14 +14,14 @@ __device__ __forceinline__ void consume(Consumer self) {
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
     const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
-    if (task.rows == 0) return;
+    if (task.rows < 0) return;
     for (int block = task.first_block; block < task.end_block; ++block) {
       const Epilogue<Policy> epilogue(self, task, block);
       epilogue.prefetch_terms();
 
       // A warpgroup that has only padding keeps step at the cheapest width.
       const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
-      const int widths = __shfl_sync(0xFFFFFFFFU, idle ? 0 : (task.rows - 1) / kWidthStep, 0);
+      const int widths = __shfl_sync(0xFFFFFFFFU, idle ? 0 : max(task.rows - 1, 0) / kWidthStep, 0);
       Sums sums[2] = {};
       with_constant<0, kMaxWidth<Policy> / kWidthStep>(widths, [&](auto index) {
         multiply_block<Policy, (index + 1) * kWidthStep>(self, sums);
@@ -30,7 +30,7 @@ __device__ __forceinline__ void consume(Consumer self) {
       // The warpgroups take turns in the epilogue. That puts one a little ahead of the other, so
       // the tensor cores have work while either stores.
       wait(pipeline.task_described(slot.index), slot.parity);
-      const bool turns = !stores_jointly<Policy>(self.gemm.weights.gated, self.gemm.output.kind) && !(self.gemm.knobs & 4);
+      const bool turns = !stores_jointly<Policy>(self.gemm.weights.gated, self.gemm.output.kind);
       if (turns) wait(pipeline.epilogue_turn(self.group), turn_parity);
       epilogue.run(sums);
       if (turns) arrive_as_warp(pipeline.epilogue_turn(self.group ^ 1));
@@ -63,8 +63,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     take_registers<(504 - kLoaderRegisters) / 2>();
-    consume<Policy>({gemm, pipeline, warp / 4, warp % 4});
+    consume<Policy>({gemm, pipeline, warp / 4, warp % 4,
+                     in_block(pipeline.stage_free(0), threadIdx.x & (geometry.cluster - 1))});
   }
+  // A block's shared memory must outlive the other's last arrival.
+  if (geometry.cluster > 1) sync_cluster();
 }
 
 template <typename Policy>

@@ -10,8 +10,9 @@ namespace moefuse::cuda::hopper {
 struct Consumer {
   const Gemm& gemm;
   Pipeline pipeline;
-  int group;  // Which warpgroup.
-  int warp;   // Within it.
+  int group;                    // Which warpgroup.
+  int warp;                     // Within it.
+  std::uint32_t free_barriers;  // In the block whose rank is this lane's number.
   RingCursor stage;
 
   // In place: which 64 of a stage's rows are this warpgroup's first or second MMA.
@@ -19,15 +20,20 @@ struct Consumer {
     return gemm.weights.gated ? 2 * mma + group : 2 * group + mma;
   }
 
-  __device__ void wait_for_stage() const {
-    wait(pipeline.stage_full(stage.index), stage.parity);
+  __device__ void wait_for_stage() const { wait(pipeline.stage_full(stage.index), stage.parity); }
+
+  // Moves on, and returns the stage left behind.
+  __device__ int next_stage() {
+    const int left = stage.index;
+    stage.advance(pipeline.geometry.stages);
+    return left;
   }
 
-  // Moves on, and returns the barrier that frees the stage left behind.
-  __device__ std::uint32_t next_stage() {
-    const std::uint32_t free = pipeline.stage_free(stage.index);
-    stage.advance(pipeline.geometry.stages);
-    return free;
+  // Tells each block of the cluster that this warp has finished with a stage.
+  __device__ void release(int index, bool wanted = true) const {
+    __syncwarp();
+    arrive_in_cluster(free_barriers + 8 * index,
+                      wanted && threadIdx.x % 32 < pipeline.geometry.cluster);
   }
 
   __device__ std::uint32_t input_operand() const {
@@ -42,7 +48,7 @@ struct Consumer {
 // BF16 straight from shared memory. One step's MMAs stay in flight while the next is issued.
 template <typename Policy, int kWidth>
 __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
-  std::uint32_t previous = 0;
+  int previous = 0;
 #pragma unroll 1
   for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
     const std::uint32_t input = self.input_operand();
@@ -55,25 +61,27 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     }
     commit_mmas();
     wait_for_mmas<1>();
-    if (step > 0) arrive_as_warp(previous);
+    self.release(previous, step > 0);
     previous = self.next_stage();
   }
   wait_for_mmas<0>();
   pin<kWidth>(sums[0]);
   pin<kWidth>(sums[1]);
-  arrive_as_warp(previous);
+  self.release(previous);
 }
 
 // Packed weights from registers. One slab is decoded while the one before it multiplies.
 //
 // No MMA is in flight where the loop goes round. If one were, ptxas would reserve its fragments
-// throughout the kernel, for every width at once, and then serialise for want of registers.
+// throughout the kernel, for every width at once, and then serialise for want of registers. Each
+// decode follows or precedes a barrier wait, whose branch keeps ptxas from moving it out of the
+// shadow of the MMAs. That is the only purpose of the second wait, which returns at once.
 template <Packed Policy, int kWidth>
 __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
   const ScaleLayout layout = self.gemm.weights.layout;
   const int unit_offset = (4 * self.group + self.warp) * chunk_bytes<Policy>(layout);
-  const auto load = [&](int slab) {
-    const int offset = self.pipeline.weights(self.stage.index) + unit_offset;
+  const auto load = [&](int stage, int slab) {
+    const int offset = self.pipeline.weights(stage) + unit_offset;
     return Policy::load(wgmma_shared + offset, slab, threadIdx.x % 32, layout);
   };
   const auto multiply = [&](const Slab& slab, std::uint32_t input) {
@@ -86,22 +94,25 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
   };
 
   self.wait_for_stage();
-  Slab first = Policy::decode(load(0), layout);
+  Slab first = Policy::decode(load(self.stage.index, 0), layout);
 #pragma unroll 1
   for (int left = self.pipeline.geometry.steps - 1; left >= 0; --left) {
     const std::uint32_t input = self.input_operand();
-    const auto second = load(1);
+    const RingCursor current = self.stage;
+    self.next_stage();
+    const RingCursor next = left > 0 ? self.stage : current;  // The last step decodes in vain.
+    const auto second = load(current.index, 1);
     multiply(first, input);
+    wait(self.pipeline.stage_full(next.index), next.parity);
     multiply(Policy::decode(second, layout), input + 4);
-    const std::uint32_t free = self.next_stage();
-    if (left > 0) {
-      self.wait_for_stage();
-      const auto next = load(0);
-      wait_for_mmas<1>();
-      first = Policy::decode(next, layout);
-    }
+    const auto stored = load(next.index, 0);
+    wait_for_mmas<1>();
+    first = Policy::decode(stored, layout);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(first.fragment[i / 4][i % 4]));
+    wait(self.pipeline.stage_full(current.index), current.parity);
     wait_for_mmas<0>();
-    arrive_as_warp(free);
+    self.release(current.index);
   }
   pin<kWidth>(sums[0]);
   pin<kWidth>(sums[1]);
@@ -126,7 +137,8 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
       Sums partial = {};
       begin_mmas();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Wgmma<kWidth>::fp8(partial, weights + 2 * i, input + 2 * i, i > 0);
+      for (int i = 0; i < 4; ++i)
+        Wgmma<kWidth>::fp8(partial, weights + 2 * i, input + 2 * i, i > 0);
       commit_mmas();
       float strip_scale = 1.0F;
       if constexpr (Policy::kBlockScaled) {
@@ -134,22 +146,20 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
       }
       wait_for_mmas<0>();
       pin<kWidth>(partial);
-      if (!Policy::kBlockScaled && mma == 1) arrive_as_warp(self.next_stage());
+      if (!Policy::kBlockScaled && mma == 1) self.release(self.next_stage());
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; i += 4) {
-        float2 scale{1.0F, 1.0F};
+      for (int i = 0; i < kWidth / 2; i += 8) {
+        float scale[] = {1.0F, 1.0F, 1.0F, 1.0F};
         if constexpr (Policy::kBlockScaled) {
-          scale = reinterpret_cast<const float2*>(scales)[i + threadIdx.x % 4];
-          scale = {scale.x * strip_scale, scale.y * strip_scale};
+          const auto tokens = reinterpret_cast<const Words<4>*>(scales)[i / 2 + threadIdx.x % 4];
+          for (int j = 0; j < 4; ++j) scale[j] = float_from_bits(tokens.word[j]) * strip_scale;
         }
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          sums[mma][i + j] += partial[i + j] * (j % 2 == 0 ? scale.x : scale.y);
-        }
+        for (int j = 0; j < 8; ++j) sums[mma][i + j] += partial[i + j] * scale[j / 4 * 2 + j % 2];
       }
       pin<kWidth>(sums[mma]);
     }
-    if (Policy::kBlockScaled) arrive_as_warp(self.next_stage());
+    if (Policy::kBlockScaled) self.release(self.next_stage());
   }
 }
 

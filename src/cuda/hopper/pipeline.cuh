@@ -9,9 +9,11 @@ namespace moefuse::cuda::hopper {
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kGatherThreads = 64;
 inline constexpr int kTaskSlots = 2;
+// The first block of a pair draws for both, and is never this many tasks ahead of the second.
+inline constexpr int kMailboxes = 4;
 
 template <typename Policy>
-inline constexpr int kMaxWidth = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+inline constexpr int kMaxWidth = kMaxTileTokensOf<Policy>;
 
 // Only FP8 activations commonly have a scale for each row, and only their stages leave room.
 template <typename Policy>
@@ -21,7 +23,7 @@ template <typename Policy>
 struct alignas(16) TaskSlot {
   // Ready when the task is posted.
   int expert;
-  int rows;  // 0: there are no more tasks.
+  int rows;  // Negative: there are no more tasks. The second block of a pair may have none.
   int first_block;
   int end_block;
   bool shares_weights;
@@ -40,6 +42,8 @@ struct Barriers {
   std::uint64_t task_free[kTaskSlots];
   std::uint64_t task_wanted[kTaskSlots];
   std::uint64_t epilogue_turn[2];
+  std::uint64_t ticket_sent[kMailboxes];
+  unsigned tickets[kMailboxes];
 };
 
 // A place in a ring of barriers.
@@ -70,6 +74,7 @@ struct Pipeline {
                   control_bytes(Fp8Operands<Policy>));
     return reinterpret_cast<TaskSlot<Policy>*>(&control() + 1)[slot];
   }
+  __device__ int rank() const { return blockIdx.x & (geometry.cluster - 1); }
   __device__ static std::uint32_t address(int offset) {
     return shared_address(wgmma_shared) + offset;
   }
@@ -78,7 +83,8 @@ struct Pipeline {
   __device__ int weights(int stage) const {
     return geometry.weights_offset + stage * geometry.weight_bytes;
   }
-  // One for each token, then one for each strip in the order of the stage's weights.
+  // One for each token, then one for each strip in the order of the stage's weights. Of every 16
+  // tokens, the four that a thread's sums belong to (2t, 2t + 1, 2t + 8, 2t + 9) are adjacent.
   __device__ int scales(int stage) const {
     return geometry.scales_offset + stage * 4 * kStageScales;
   }
@@ -89,13 +95,14 @@ struct Pipeline {
   __device__ std::uint32_t task_described(int i) const { return at(control().task_described, i); }
   __device__ std::uint32_t task_free(int i) const { return at(control().task_free, i); }
   __device__ std::uint32_t task_wanted(int i) const { return at(control().task_wanted, i); }
+  __device__ std::uint32_t ticket_sent(int i) const { return at(control().ticket_sent, i); }
   __device__ std::uint32_t epilogue_turn(int i) const { return at(control().epilogue_turn, i); }
 
   __device__ void init() const {
     const int i = threadIdx.x;
     if (i < kMaxStages) {
       init_barrier(stage_full(i), 1 + kGatherThreads);
-      init_barrier(stage_free(i), kConsumerWarps);
+      init_barrier(stage_free(i), kConsumerWarps * geometry.cluster);
     }
     if (i < kTaskSlots) {
       init_barrier(task_posted(i), 1);
@@ -104,8 +111,13 @@ struct Pipeline {
       init_barrier(task_free(i), kConsumerWarps);
     }
     if (i < 2) init_barrier(epilogue_turn(i), kConsumerWarps / 2);
+    if (i < kMailboxes) init_barrier(ticket_sent(i), 1);
     fence_async_proxy();
-    __syncthreads();
+    if (geometry.cluster > 1) {
+      sync_cluster();
+    } else {
+      __syncthreads();
+    }
   }
 
  private:

@@ -34,31 +34,54 @@ __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task
   }
 }
 
+// The next ticket of this block or pair. Called by one thread.
+__device__ __forceinline__ unsigned draw(const Gemm& gemm, const Pipeline& pipeline,
+                                         const RingCursor& mailbox) {
+  unsigned& mail = pipeline.control().tickets[mailbox.index];
+  const std::uint32_t sent = pipeline.ticket_sent(mailbox.index);
+  if (pipeline.rank() == 1) {
+    arrive_expecting(sent, sizeof mail);
+    wait(sent, mailbox.parity);
+    return mail;
+  }
+  const unsigned ticket = atomicAdd(gemm.ticket, 1);
+  if (pipeline.geometry.cluster > 1) {
+    send_word(in_block(shared_address(&mail), 1), ticket, in_block(sent, 1));
+  }
+  return ticket;
+}
+
 // Tasks are drawn from a counter, and only when the last one's loads are nearly all under way, so
 // that a slow or absent block holds back no work.
 template <typename Policy>
 __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipeline) {
   const Geometry& geometry = pipeline.geometry;
   const bool leader = threadIdx.x % 32 == 0;
-  unsigned index = blockIdx.x;
-  for (RingCursor slot;; slot.advance(kTaskSlots)) {
-    const Task task = gemm.tiles.task(index, geometry.parts);
+  const int pair_shift = geometry.cluster - 1;
+  unsigned index = blockIdx.x >> pair_shift;
+  for (RingCursor slot, mailbox;; slot.advance(kTaskSlots), mailbox.advance(kMailboxes)) {
+    Task task = gemm.tiles.task(index, geometry.parts);
+    const bool ended = task.rows == 0;
+    const int share = round_up((task.rows + pair_shift) >> pair_shift, kWidthStep);
+    task.first_row += pipeline.rank() * share;
+    task.rows = min(share, max(task.rows - pipeline.rank() * share, 0));
+
     TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index);
     wait(pipeline.task_free(slot.index), slot.parity ^ 1);
     if (leader) {
       posted.expert = task.expert;
-      posted.rows = task.rows;
+      posted.rows = ended ? -1 : task.rows;
       posted.first_block = task.part * geometry.run;
       posted.end_block = min((task.part + 1) * geometry.run, geometry.blocks);
       posted.shares_weights = task.shares_weights;
       arrive(pipeline.task_posted(slot.index));
     }
-    if (task.rows == 0) break;
+    if (ended) break;
     describe_task(gemm, task, posted);
     arrive_as_warp(pipeline.task_described(slot.index));
 
     wait(pipeline.task_wanted(slot.index), slot.parity);
-    if (leader) index = gridDim.x + atomicAdd(gemm.ticket, 1);
+    if (leader) index = (gridDim.x >> pair_shift) + draw(gemm, pipeline, mailbox);
     index = __shfl_sync(0xFFFFFFFFU, index, 0);
   }
   // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.
@@ -75,9 +98,9 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const WeightMap
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
     const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
-    if (task.rows == 0) return;
+    if (task.rows < 0) return;
     const int expert = task.expert;
-    const std::uint64_t policy = weight_cache_policy(task.shares_weights || (gemm.knobs & 1));
+    const std::uint64_t policy = weight_cache_policy(task.shares_weights || !gemm.evicts_weights);
 
     constexpr int kLookahead = 8;  // Steps that hide the drawing of the next task.
     int block = task.first_block;
@@ -93,12 +116,18 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const WeightMap
       if constexpr (Packed<Policy>) {
         copy_box(to, maps.halves[0], {0, 2 * step, block * kBlockUnits, expert}, full, policy);
       } else {
+        // Each block of a pair loads one half for both. L2 could not feed them separately.
         constexpr int kHalfRows = kBlockRows / 2;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
+        const auto copy_half = [&](int half, const auto& copy) {
           const int row = (gemm.weights.gated ? block : 2 * block + half) * kHalfRows;
-          copy_box(to + half * kHalfRows * kStepBytes, maps.halves[half],
-                   {step * kStepBytes, 0, row, expert}, full, policy);
+          copy(to + half * kHalfRows * kStepBytes, maps.halves[half],
+               int4{step * kStepBytes, 0, row, expert}, full, policy);
+        };
+        if (geometry.cluster > 1) {
+          copy_half(pipeline.rank(), copy_box_to_pair);
+        } else {
+          copy_half(0, copy_box);
+          copy_half(1, copy_box);
         }
       }
       if (++step == geometry.steps) {
@@ -109,19 +138,19 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const WeightMap
   }
 }
 
-// Copies kBytes from row `row`, or nothing if that is negative. A predicate, where C++ would branch.
-// Without `present`, the bytes are zeros.
-#define MOEFUSE_DEFINE_ROW_COPY(name, instruction, bytes)                                       \
-  __device__ __forceinline__ void name(std::uint32_t to, const void* first_row, int row,        \
-                                       int row_bytes, bool present) {                           \
-    asm volatile(                                                                               \
-        "{\n.reg .pred wanted;\n.reg .b64 from;\nsetp.ge.s32 wanted, %2, 0;\n"                  \
-        "mad.wide.s32 from, %2, %3, %1;\n@wanted " instruction " [%0], [from], " #bytes         \
-        ", %4;\n}" ::"r"(to),                                                                   \
-        "l"(first_row), "r"(row), "r"(row_bytes), "r"(present ? bytes : 0)                      \
-        : "memory");                                                                            \
+// Copies kBytes from row `row`, or nothing if that is negative. A predicate, where C++ would
+// branch. Without `present`, the bytes are zeros.
+#define MOEFUSE_DEFINE_ROW_COPY(name, instruction, bytes)                                \
+  __device__ __forceinline__ void name(std::uint32_t to, const void* first_row, int row, \
+                                       int row_bytes, bool present) {                    \
+    asm volatile(                                                                        \
+        "{\n.reg .pred wanted;\n.reg .b64 from;\nsetp.ge.s32 wanted, %2, 0;\n"           \
+        "mad.wide.s32 from, %2, %3, %1;\n@wanted " instruction " [%0], [from], " #bytes  \
+        ", %4;\n}" ::"r"(to),                                                            \
+        "l"(first_row), "r"(row), "r"(row_bytes), "r"(present ? bytes : 0)               \
+        : "memory");                                                                     \
   }
-MOEFUSE_DEFINE_ROW_COPY(copy_row_piece, "cp.async.cg.shared.global", 16)
+MOEFUSE_DEFINE_ROW_COPY(copy_row_piece, "cp.async.cg.shared.global.L2::256B", 16)
 MOEFUSE_DEFINE_ROW_COPY(copy_row_word, "cp.async.ca.shared.global", 4)
 #undef MOEFUSE_DEFINE_ROW_COPY
 
@@ -134,13 +163,14 @@ __device__ __forceinline__ void gather(const Gemm& gemm, const Pipeline& pipelin
   const int thread = threadIdx.x % kGatherThreads;
   const int first_row = thread / 8 * 4;
   const int piece = thread % 8;
+  const int scaled_token = thread / 16 * 16 + thread / 2 % 2 * 8 + thread / 4 % 4 * 2 + thread % 2;
 
   RingCursor stage;
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
     const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
     const int rows = task.rows;
-    if (rows == 0) return;
+    if (rows < 0) return;
     wait(pipeline.task_described(slot.index), slot.parity);
     wait_for_predecessor();
     const int4* sources = reinterpret_cast<const int4*>(task.sources + first_row);
@@ -149,8 +179,9 @@ __device__ __forceinline__ void gather(const Gemm& gemm, const Pipeline& pipelin
       const float* strip_scales = nullptr;
       if constexpr (BlockScaled<Policy>) {
         const int strip = thread % 16;
-        strip_scales = weights.gated ? weights.scales_of(task.expert, strip / 8, block * 8 + strip % 8)
-                                     : weights.scales_of(task.expert, 0, block * 16 + strip);
+        strip_scales = weights.gated
+                           ? weights.scales_of(task.expert, strip / 8, block * 8 + strip % 8)
+                           : weights.scales_of(task.expert, 0, block * 16 + strip);
       }
 #pragma unroll 1
       for (int step = 0; step < geometry.steps; ++step, stage.advance(geometry.stages)) {
@@ -174,8 +205,8 @@ __device__ __forceinline__ void gather(const Gemm& gemm, const Pipeline& pipelin
           const std::uint32_t scales = Pipeline::address(pipeline.scales(stage.index)) + 4 * thread;
 #pragma unroll
           for (int base = 0; base < kMaxWidth<Policy>; base += kGatherThreads) {
-            copy_row_word(scales + 4 * base, input.block_scales + step, task.sources[base + thread],
-                          4 * geometry.steps, true);
+            copy_row_word(scales + 4 * base, input.block_scales + step,
+                          task.sources[base + scaled_token], 4 * geometry.steps, true);
           }
           if (thread < 16) copy_word_async(scales + 4 * kMaxFp8TileTokens, strip_scales + step);
         }

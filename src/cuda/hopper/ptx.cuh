@@ -21,6 +21,33 @@ __device__ __forceinline__ void arrive_as_warp(std::uint32_t barrier) {
   if (threadIdx.x % 32 == 0) arrive(barrier);
 }
 
+// The same place in the shared memory of block `rank` of the cluster.
+__device__ __forceinline__ std::uint32_t in_block(std::uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Arrives at an address from in_block(), if `wanted`.
+__device__ __forceinline__ void arrive_in_cluster(std::uint32_t barrier, bool wanted) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n"
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(barrier),
+      "r"(int{wanted})
+      : "memory");
+}
+
+// Stores a word in another block, and counts its bytes on a barrier there.
+__device__ __forceinline__ void send_word(std::uint32_t to, unsigned word, std::uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to),
+      "r"(word), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
 __device__ __forceinline__ void arrive_expecting(std::uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -60,6 +87,18 @@ __device__ __forceinline__ void copy_box(std::uint32_t to, const CUtensorMap& ma
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier),
       "l"(policy)
+      : "memory");
+}
+
+// The same, to the same addresses in both blocks of a pair.
+__device__ __forceinline__ void copy_box_to_pair(std::uint32_t to, const CUtensorMap& map,
+                                                 int4 corner, std::uint32_t barrier,
+                                                 std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier),
+      "h"(std::uint16_t{3}), "l"(policy)
       : "memory");
 }
 

@@ -142,21 +142,20 @@ class Round {
     for (int i = 0; i < 2; ++i) {
       const std::uint32_t low = values.word[2 * i];
       const std::uint32_t high = values.word[2 * i + 1];
-      asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-          "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
-          : "=r"(codes.word[i])
-          : "f"(low_value(low) * inverse), "f"(high_value(low) * inverse),
-            "f"(low_value(high) * inverse), "f"(high_value(high) * inverse));
+      codes.word[i] = narrow_to_e4m3(low_value(low) * inverse, high_value(low) * inverse,
+                                     low_value(high) * inverse, high_value(high) * inverse);
     }
     return codes;
   }
 
   // A predicated store, where C++ would branch around the work that feeds it.
   template <int kCount>
-  __device__ __forceinline__ static void store_if(bool wanted, void* to, const Words<kCount>& from) {
-#define MOEFUSE_STORE_IF(operation, ...)                                                 \
-  asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global" operation ";\n}" \
-               ::"r"(int{wanted}), "l"(to), __VA_ARGS__)
+  __device__ __forceinline__ static void store_if(bool wanted, void* to,
+                                                  const Words<kCount>& from) {
+#define MOEFUSE_STORE_IF(operation, ...)                                                        \
+  asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global" operation \
+               ";\n}" ::"r"(int{wanted}),                                                       \
+               "l"(to), __VA_ARGS__)
     if constexpr (kCount == 1) {
       MOEFUSE_STORE_IF(".b32 [%1], %2", "r"(from.word[0]));
     } else if constexpr (kCount == 2) {

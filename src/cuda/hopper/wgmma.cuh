@@ -56,30 +56,32 @@ struct Wgmma;
 #define MOEFUSE_BIND_16(i) \
   MOEFUSE_BIND_4(i), MOEFUSE_BIND_4(i + 4), MOEFUSE_BIND_4(i + 8), MOEFUSE_BIND_4(i + 12)
 
-#define MOEFUSE_WGMMA(width, shape, weights, flags, ...)                                         \
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %80, 0;\nwgmma.mma_async.sync.aligned.m64n" \
-               #width shape " {" MOEFUSE_SUMS_##width "}, " weights ", %81, add, " flags ";\n}"  \
-               : MOEFUSE_BIND_16(0), MOEFUSE_BIND_16(16), MOEFUSE_BIND_16(32),                   \
-                 MOEFUSE_BIND_16(48), MOEFUSE_BIND_16(64)                                        \
-               : "r"(int{add}), "l"(describe(input)), __VA_ARGS__)
+#define MOEFUSE_WGMMA(width, shape, weights, flags, ...)                                   \
+  asm volatile(                                                                            \
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %80, "                                         \
+      "0;\nwgmma.mma_async.sync.aligned.m64n" #width shape " {" MOEFUSE_SUMS_##width       \
+      "}, " weights ", %81, add, " flags ";\n}"                                            \
+      : MOEFUSE_BIND_16(0), MOEFUSE_BIND_16(16), MOEFUSE_BIND_16(32), MOEFUSE_BIND_16(48), \
+        MOEFUSE_BIND_16(64)                                                                \
+      : "r"(int{add}), "l"(describe(input)), __VA_ARGS__)
 
 // sums = weights * input, plus sums if `add`. Operands in shared memory are addresses in 16s.
-#define MOEFUSE_DEFINE_WIDTH(width)                                                             \
-  template <>                                                                                   \
-  struct Wgmma<width> {                                                                         \
-    __device__ __forceinline__ static void bf16(Sums& sums, std::uint32_t weights,              \
-                                                std::uint32_t input, bool add) {                \
-      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "%82", "1, 1, 0, 0", "l"(describe(weights)));   \
-    }                                                                                           \
-    __device__ __forceinline__ static void bf16(Sums& sums, const std::uint32_t (&weights)[4],  \
-                                                std::uint32_t input, bool add) {                \
-      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "{%82, %83, %84, %85}", "1, 1, 0",              \
-                    "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]));        \
-    }                                                                                           \
-    __device__ __forceinline__ static void fp8(Sums& sums, std::uint32_t weights,               \
-                                               std::uint32_t input, bool add) {                 \
-      MOEFUSE_WGMMA(width, "k32.f32.e4m3.e4m3", "%82", "1, 1", "l"(describe(weights)));         \
-    }                                                                                           \
+#define MOEFUSE_DEFINE_WIDTH(width)                                                            \
+  template <>                                                                                  \
+  struct Wgmma<width> {                                                                        \
+    __device__ __forceinline__ static void bf16(Sums& sums, std::uint32_t weights,             \
+                                                std::uint32_t input, bool add) {               \
+      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "%82", "1, 1, 0, 0", "l"(describe(weights)));  \
+    }                                                                                          \
+    __device__ __forceinline__ static void bf16(Sums& sums, const std::uint32_t (&weights)[4], \
+                                                std::uint32_t input, bool add) {               \
+      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "{%82, %83, %84, %85}", "1, 1, 0",             \
+                    "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]));       \
+    }                                                                                          \
+    __device__ __forceinline__ static void fp8(Sums& sums, std::uint32_t weights,              \
+                                               std::uint32_t input, bool add) {                \
+      MOEFUSE_WGMMA(width, "k32.f32.e4m3.e4m3", "%82", "1, 1", "l"(describe(weights)));        \
+    }                                                                                          \
   };
 
 MOEFUSE_DEFINE_WIDTH(16)

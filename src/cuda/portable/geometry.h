@@ -17,7 +17,8 @@ inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kGroupTokens = 8;  // The width of one MMA.
 inline constexpr int kMaxTileTokens = 64;
 inline constexpr int kMaxStages = 6;
-inline constexpr int kTaskTableBytes = 3328;
+inline constexpr int kTaskTableBytes = 3456;
+inline constexpr int kReservedPerBlock = 1024;  // By the driver.
 
 // Input bytes of one token in one step. Four-bit weights take two chunks, to spread a step's
 // fixed cost over as many bytes of weights as the other formats have.
@@ -26,16 +27,32 @@ inline constexpr int kStepBytes = 128;
 template <Packed Policy>
 inline constexpr int kStepBytes<Policy> = Policy::kCodeBytes == 1024 ? 256 : 128;
 
+// Packed weights are light on L2, and gain more from a second resident block than from width.
+inline int max_tile_tokens(PolicyId policy) { return is_packed(policy) ? 32 : kMaxTileTokens; }
+
 // The widest tiles need more registers than two blocks can have.
 constexpr int resident_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
+
+// In-place FP8 weights whose input arrives as BF16. With few rows, quantising them again in every
+// block is cheaper than another kernel in the chain.
+template <typename Rows>
+struct Quantizing : Rows {};
+
+template <typename Rows>
+inline constexpr int kStepBytes<Quantizing<Rows>> = 256;
+
+template <typename Policy>
+inline constexpr bool kQuantizes = Fp8Operands<Policy>&& kStepBytes<Policy> == 256;
 
 struct Geometry {
   int split_log2 = 0;
   int features_log2 = 0;  // Of a task.
   int units = 0;
-  int parts = 0;  // Tasks in a tile.
+  int parts = 0;         // Tasks in a tile.
+  int fixed_rounds = 0;  // Tasks that a block takes without drawing, then the number it draws.
+  int drawn_tasks = 0;
   int slices = 0;  // Warps' steps along the depth.
-  int steps = 0;  // Stages in a task.
+  int steps = 0;   // Stages in a task.
   int warp_bytes = 0;
   int scales_offset = 0;
   int stage_bytes = 0;
@@ -44,24 +61,30 @@ struct Geometry {
   int blocks_per_multiprocessor = 0;
 };
 
-inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int split,
-                            const GpuLimits& limits, int most_blocks = 2) {
+inline bool quantizes_input(const GemmWeights& weights, ActFormat format, int tokens,
+                            int tile_tokens) {
+  constexpr int kMostTokens = 16;
+  return has_fp8_operands(weights.policy) && format != ActFormat::kFp8Token &&
+         tokens <= kMostTokens && tile_tokens <= kGroupTokens;
+}
+
+inline Geometry geometry_of(const GemmWeights& weights, bool quantizes, int tile_tokens, int split,
+                            const GpuLimits& limits) {
   return with_policy(weights.policy, [&]<typename Policy>(Policy) {
-    constexpr int kBytes = kStepBytes<Policy>;
+    const int row_bytes = quantizes ? 256 : kStepBytes<Policy>;
     Geometry geometry;
     geometry.split_log2 = __builtin_ctz(split);
     geometry.features_log2 = __builtin_ctz(weights.unit_features() * kWarps / split);
     geometry.units = weights.units();
     geometry.parts = ceil_div(weights.units(), kWarps / split);
-    geometry.slices = ceil_div(input_row_bytes(weights), kBytes);
+    geometry.slices = ceil_div(input_row_bytes(weights), kStepBytes<Policy>);
     geometry.steps = ceil_div(geometry.slices, split);
-    geometry.warp_bytes = Packed<Policy> ? weights.chunk_bytes * (kBytes / 128) : 32 * kBytes;
-    geometry.scales_offset = kWarps * geometry.warp_bytes + split * tile_tokens * kBytes;
+    geometry.warp_bytes = Packed<Policy> ? weights.chunk_bytes * (row_bytes / 128) : 32 * 128;
+    geometry.scales_offset = kWarps * geometry.warp_bytes + split * tile_tokens * row_bytes;
     const int scale_bytes = BlockScaled<Policy> ? 4 * (2 * kWarps + split * tile_tokens) : 0;
     geometry.stage_bytes = round_up(geometry.scales_offset + scale_bytes, 128);
 
-    constexpr int kReservedPerBlock = 1024;
-    for (int blocks = std::min(most_blocks, resident_blocks(tile_tokens)); blocks >= 1 && geometry.stages < 2; --blocks) {
+    for (int blocks = resident_blocks(tile_tokens); blocks >= 1 && geometry.stages < 2; --blocks) {
       const int budget =
           std::min(limits.shared_bytes_per_block,
                    limits.shared_bytes_per_multiprocessor / blocks - kReservedPerBlock);

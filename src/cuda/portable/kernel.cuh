@@ -6,6 +6,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/portable/epilogue.cuh"
 #include "cuda/portable/loader.cuh"
+#include "cuda/portable/quantize.cuh"
 
 namespace moefuse::cuda::portable {
 
@@ -33,6 +34,8 @@ __device__ __forceinline__ void run_batch(const Gemm& gemm, const Geometry& geom
     commit_copies();
   }
 
+  const float static_multiplier =
+      kQuantizes<Policy> && !BlockScaled<Policy> ? 1.0F / *gemm.input.tensor_scale : 1.0F;
   int next_stage = 0;
   for (; batch != 0; batch &= batch - 1) {
     const int slot = __ffs(batch) - 1;
@@ -46,17 +49,23 @@ __device__ __forceinline__ void run_batch(const Gemm& gemm, const Geometry& geom
 #pragma unroll 1
     do {
       wait_for_copies<kMaxStages - 2>(geometry.stages - 2);
+      stage = ring + next_stage;
+      if constexpr (kQuantizes<Policy>) {
+        quantize_input<Policy>(stage + offsets.input,
+                               reinterpret_cast<float*>(stage + offsets.token_scales), role, rows,
+                               static_multiplier);
+      }
       __syncthreads();  // This stage is full, and the one before it is free.
       loader.load_weights();
       loader.load_input();
       commit_copies();
 
-      stage = ring + next_stage;
       next_stage += geometry.stage_bytes;
       if (next_stage == geometry.ring_bytes) next_stage = 0;
       const StepOperands operands{stage + offsets.weights, shared_address(stage) + offsets.input,
                                   reinterpret_cast<const float*>(stage + offsets.strip_scales),
-                                  reinterpret_cast<const float*>(stage + offsets.token_scales), rows};
+                                  reinterpret_cast<const float*>(stage + offsets.token_scales),
+                                  rows};
       multiply_step<Policy, kGroups>(operands, gemm.weights.layout, sums);
       loader.advance();
     } while (--steps_left > 0);
@@ -67,7 +76,7 @@ __device__ __forceinline__ void run_batch(const Gemm& gemm, const Geometry& geom
 }
 
 template <typename Policy, int kGroups>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kGroups * kGroupTokens))
+__global__ void __launch_bounds__(kThreads, resident_blocks(kGroups* kGroupTokens))
     mma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Geometry geometry) {
   using Table = TaskTable<kGroups>;
   static_assert(sizeof(Table) <= kTaskTableBytes);
@@ -76,15 +85,28 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kGroups * kGroupToke
   bool early = gemm.routes_are_ready;
   if (!early) wait_for_predecessor();
   release_successor();
-  const unsigned tasks = gemm.tiles.capacity * geometry.parts;
-  for (unsigned first = blockIdx.x; first < tasks; first += Table::kTasks * gridDim.x) {
-    const unsigned batch = table.fill(gemm, first, geometry.parts);
+  // Most tasks are dealt out in rounds. The last ones are drawn from a counter, because
+  // multiprocessors get unequal shares of the memory bandwidth.
+  for (int round = 0;;) {
+    unsigned first = blockIdx.x + round * gridDim.x;
+    unsigned stride = gridDim.x;
+    int count = min(geometry.fixed_rounds - round, Table::kTasks);
+    round += count;
+    if (count == 0) {
+      if (geometry.drawn_tasks == 0) break;
+      count = min(geometry.drawn_tasks, Table::kTasks);
+      if (threadIdx.x == 0) table.ticket = atomicAdd(gemm.ticket, count);
+      __syncthreads();
+      first = round * gridDim.x + table.ticket;
+      stride = 1;
+    }
+    const unsigned batch = table.fill(gemm, geometry.parts, first, stride, count);
     if (batch != 0) {
       run_batch<Policy>(gemm, geometry, table, batch, early);
       early = false;
     }
     // A sorted list has no gaps.
-    if (gemm.tiles.entries != nullptr && __popc(batch) < Table::kTasks) break;
+    if (gemm.tiles.entries != nullptr && __popc(batch) < count) break;
     __syncthreads();
   }
   // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.

@@ -5,6 +5,7 @@
 // codec decodes to zeros.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/portable/tasks.cuh"
 
 namespace moefuse::cuda::portable {
@@ -31,10 +32,10 @@ class Loader {
       constexpr int kChunks = kStepBytes<Policy> / 128;
       const int bytes = kChunks * chunk_bytes<Policy>(gemm_.weights.layout);
 #pragma unroll
-      for (int i = 0; i < kChunks * Policy::kCodeBytes + 512; i += 512) {
+      for (int i = 0; i < kChunks * (Policy::kCodeBytes + 512); i += 512) {
         if (i < kChunks * Policy::kCodeBytes || i + 16 * lane() < bytes) {
-          copy_weights_async(unsplittable(to + 16 * lane()) + i, weights_[0] + i, i < weight_bytes_left_,
-                             cache_policy_);
+          copy_weights_async(unsplittable(to + 16 * lane()) + i, weights_[0] + i,
+                             i < weight_bytes_left_, cache_policy_);
         }
       }
     } else {
@@ -42,12 +43,14 @@ class Loader {
       for (int row = 0; row < 2 * kStripRows; row += 4) {
         const int half = row / kStripRows;
         const int stride = static_cast<int>(gemm_.weights.row_stride[half]);
-        copy_weights_async(unsplittable(to + swizzled(row % 8 + lane() / 8, lane() % 8, 128)) + row / 8 * 1024,
-                           weights_[half] + row % kStripRows * stride, has_input(), cache_policy_);
+        copy_weights_async(
+            unsplittable(to + swizzled(row % 8 + lane() / 8, lane() % 8, 128)) + row / 8 * 1024,
+            weights_[half] + row % kStripRows * stride, weight_bytes_left_ > 0, cache_policy_);
       }
       if (BlockScaled<Policy> && lane() < 2) {
         copy_word_async(ring_ + stage_ + offsets_.strip_scales + 4 * lane(),
-                        strip_scales_ + depth_ / 128, has_input());
+                        strip_scales_ + depth_ / kStepBytes<Policy>,
+                        depth_ - 16 * lane() < gemm_.input.row_bytes);
       }
     }
   }
@@ -83,13 +86,14 @@ class Loader {
 
   __device__ __forceinline__ void load_row(int row, int source) const {
     const GemmInput& input = gemm_.input;
-    copy_async(ring_ + stage_ + offsets_.input + swizzled(row, lane() % kPieces, kStepBytes<Policy>),
-               input.rows + depth_ + std::int64_t{source} * input.row_bytes, has_input());
-    if (BlockScaled<Policy> && lane() % kPieces == 0) {
-      copy_word_async(ring_ + stage_ + offsets_.token_scales + 4 * row,
-                      input.block_scales + depth_ / 128 +
-                          std::int64_t{source} * gemm_.weights.depth_blocks(),
-                      has_input());
+    copy_async(
+        ring_ + stage_ + offsets_.input + swizzled(row, lane() % kPieces, kStepBytes<Policy>),
+        input.rows + depth_ + std::int64_t{source} * input.row_bytes, has_input());
+    if (BlockScaled<Policy> && !kQuantizes<Policy> && lane() % kPieces == 0) {
+      copy_word_async(
+          ring_ + stage_ + offsets_.token_scales + 4 * row,
+          input.block_scales + depth_ / 128 + std::int64_t{source} * gemm_.weights.depth_blocks(),
+          has_input());
     }
   }
 
@@ -107,7 +111,7 @@ class Loader {
     const TaskHeader task = table_.headers[slot_];
     rows_ = task.rows;
     first_source_ = table_.sources[slot_][first_row() % TaskTable<kGroups>::kTokens];
-    cache_policy_ = weight_cache_policy(task.shares_weights || (gemm_.knobs & 1));
+    cache_policy_ = weight_cache_policy(task.shares_weights);
     depth_ = role_.turn * kStepBytes<Policy> + lane() % kPieces * 16;
 
     // A unit past the last repeats it, and its sums are dropped.
@@ -119,11 +123,13 @@ class Loader {
                     std::int64_t{task.expert * geometry_.units + unit} * unit_bytes;
       weight_bytes_left_ = unit_bytes - offset;
     } else {
+      const int offset = role_.turn * 128 + lane() % 8 * 16;
+      weight_bytes_left_ = weights.depth * (Fp8Operands<Policy> ? 1 : 2) - offset;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int strip = weights.gated ? unit : min(2 * unit + half, weights.strips() - 1);
         weights_[half] = weights.data[half] + task.expert * weights.expert_stride[half] +
-                         (strip * kStripRows + lane() / 8) * weights.row_stride[half] + depth_;
+                         (strip * kStripRows + lane() / 8) * weights.row_stride[half] + offset;
       }
       if constexpr (BlockScaled<Policy>) {
         strip_scales_ = weights.gated ? weights.scales_of(task.expert, lane() % 2, unit)

@@ -23,11 +23,14 @@ struct TaskTable {
   int pairs[kTasks][kTokens];
   int sources[kTasks][kTokens];  // Rows of the input.
 
-  // Looks up every gridDim.x-th task from `first`, and returns a bit for each one that has rows.
-  __device__ unsigned fill(const Gemm& gemm, unsigned first, unsigned parts) {
+  unsigned ticket;
+
+  // Looks up `count` tasks, and returns a bit for each one that has rows.
+  __device__ unsigned fill(const Gemm& gemm, unsigned parts, unsigned first, unsigned stride,
+                           int count) {
     const int slot = threadIdx.x / kTokens;
     const int row = threadIdx.x % kTokens;
-    const unsigned index = first + slot * gridDim.x;
+    const unsigned index = slot < count ? first + slot * stride : ~0U;
     const TileList& list = gemm.tiles;
     Task task{};
     unsigned pair = index / parts;

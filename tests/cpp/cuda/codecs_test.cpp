@@ -1,0 +1,185 @@
+// Packs and decodes on the host, with the code that the kernels run.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "cuda/codecs/policy.h"
+
+namespace moefuse::cuda {
+namespace {
+
+// One expert whose codes are set by `code(row, column)` and whose scales by `scale(index)`.
+class Weights {
+ public:
+  template <typename Code, typename Scale>
+  Weights(Element element, int rows, int columns, DType dtype, int block_columns, const Code& code,
+          const Scale& scale)
+      : data_(static_cast<std::size_t>(rows) * columns) {
+    matrix = {.element = element,
+              .experts = 1,
+              .rows = rows,
+              .columns = columns,
+              .data = data_.data(),
+              .stored_rows = rows,
+              .scale_dtype = dtype,
+              .scale_rows = rows,
+              .scale_columns = ceil_div(columns, block_columns),
+              .block_columns = block_columns};
+    const int bits = bits_per_element(element);
+    for (int i = 0; i < rows * columns; ++i) {
+      data_[i * bits / 8] |= (code(i / columns, i % columns) & ((1 << bits) - 1)) << (i * bits % 8);
+    }
+    for (int i = 0; i < rows * matrix.scale_columns; ++i) {
+      const auto value = scale(i);
+      const auto* bytes = reinterpret_cast<const std::uint8_t*>(&value);
+      scales_.insert(scales_.end(), bytes, bytes + sizeof value);
+    }
+    matrix.scale = scales_.data();
+  }
+
+  Matrix matrix;
+
+ private:
+  std::vector<std::uint8_t> data_;
+  std::vector<std::uint8_t> scales_;
+};
+
+// Calls check(decoded value times the gain, value of the source) for every place in every chunk.
+template <typename Codec, typename Check>
+void round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layout, float gain,
+                const Check& check) {
+  const std::array gains{gain, gain};
+  const int words = chunk_bytes<Codec>(layout) / 4;
+  const int chunks = ceil_div(halves[0].columns, kChunkDepth);
+  const int units = ceil_div(halves[0].rows, gated ? kStripRows : 2 * kStripRows);
+  for (int index = 0; index < units * chunks; ++index) {
+    const ChunkSource source =
+        chunk_source(halves.data(), gated, gains.data(), layout, 0, index / chunks, index % chunks);
+    std::vector<Words<4>> chunk(words / 4);
+    for (int i = 0; i < words; ++i) chunk[i / 4].word[i % 4] = chunk_word<Codec>(source, i);
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(chunk.data());
+    for (int share = 0; share < 64; ++share) {
+      const Slab slab = Codec::decode(Codec::load(bytes, share / 32, share % 32, layout), layout);
+      for (int i = 0; i < 32; ++i) {
+        const Position at = position_of(share / 32, i / 8, share % 32, i / 2 % 4, i % 2);
+        const std::uint32_t pair = slab.fragment[i / 8][i / 2 % 4];
+        check((i % 2 == 0 ? low_value(pair) : high_value(pair)) * gain,
+              source.holds(at) ? source.of(at).value(0, source.row(at), source.column(at)) : 0.0F);
+      }
+    }
+  }
+}
+
+void expect_rounded_once(float got, float exact) {
+  if (std::isnan(exact)) {
+    ASSERT_FALSE(std::isfinite(got));
+  } else {
+    ASSERT_EQ(got, decode_bf16(encode_bf16(exact)));
+  }
+}
+
+void expect_exact(float got, float exact) {
+  expect_rounded_once(got, exact);
+  ASSERT_TRUE(std::isnan(exact) || got == exact) << got << " for " << exact;
+}
+
+template <typename Codec, typename Check>
+void round_trip(const Weights& weights, const Check& check, float gain = 1.0F,
+                ScaleLayout layout = {}) {
+  round_trip<Codec>({weights.matrix, weights.matrix}, false, layout, gain, check);
+}
+
+// Sixteen successive rows or columns hold all sixteen codes.
+int every_nibble(int row, int column) { return row + column + column / 16; }
+
+TEST(Codecs, Mxfp4DecodesEveryCodeUnderEveryScale) {
+  for (const auto& [least, largest] : {std::pair{0, 128}, {29, 129}, {100, 135}, {152, 252}}) {
+    const int span = largest - least + 1;
+    const Weights weights(Element::kE2M1, 80, 160, DType::kFloat8E8M0, 32, every_nibble,
+                          [first = least, span](int i) {
+                            return static_cast<std::uint8_t>(i == 399 ? 0xFF : first + i % span);
+                          });
+    round_trip<Mxfp4>(weights, expect_exact, Mxfp4::gain(largest));
+  }
+}
+
+TEST(Codecs, Nvfp4DecodesEveryCodeUnderEveryScale) {
+  const Weights weights(Element::kE2M1, 112, 80, DType::kFloat8E4M3, 16, every_nibble,
+                        [](int i) { return static_cast<std::uint8_t>(i); });
+  round_trip<Nvfp4>(weights, expect_exact, Nvfp4::gain(0));
+}
+
+TEST(Codecs, MxInt4RoundsEachProductOnce) {
+  const Weights weights(Element::kInt4, 48, 96, DType::kBFloat16, 32, every_nibble, [](int i) {
+    return static_cast<std::uint16_t>(0x3A00 + 7 * i + i % 2 * 0x8000);
+  });
+  round_trip<MxInt4>(weights, expect_rounded_once);
+}
+
+TEST(Codecs, Int4KeepsTheBitsThatItsScalesHaveBeyondBf16) {
+  std::mt19937 random(1);
+  std::vector<std::int8_t> zero_points(std::size_t{48} * 8);
+  for (std::size_t i = 0; i < zero_points.size(); ++i) zero_points[i] = static_cast<std::int8_t>(i);
+  // Rounding the scale to BF16 first would be off by up to twice this.
+  const auto near = [](float got, float exact) {
+    ASSERT_LE(std::abs(got - exact), std::abs(exact) * (0x1p-8F + 0x1p-14F));
+  };
+  for (const int group : {32, 64, 128}) {
+    const auto check = [&](DType dtype, const auto& scale) {
+      Weights weights(Element::kInt4, 48, 256, dtype, group, every_nibble, scale);
+      round_trip<Int4>(weights, near, 1.0F, {dtype, false, group == 32});
+      weights.matrix.zero_point = zero_points.data();
+      round_trip<Int4>(weights, near, 1.0F, {dtype, true, group == 32});
+    };
+    check(DType::kBFloat16,
+          [&](int) { return static_cast<std::uint16_t>(0x3800 + random() % 2048); });
+    check(DType::kFloat16, [&](int) { return static_cast<std::uint16_t>(random() % 0x7C00); });
+    check(DType::kFloat32,
+          [&](int) { return static_cast<std::uint32_t>(0x38000000 + random() % 0x8000000); });
+  }
+}
+
+// Eight successive rows of 32 columns hold all 256 codes.
+int every_byte(int row, int column) { return 32 * row + column + row / 8; }
+
+TEST(Codecs, Mxfp8DecodesEveryCode) {
+  const Weights weights(Element::kE4M3, 80, 96, DType::kFloat8E8M0, 32, every_byte,
+                        [](int i) { return static_cast<std::uint8_t>(i == 239 ? 0xFF : 5 + i); });
+  round_trip<Mxfp8>(weights, expect_exact);
+}
+
+TEST(Codecs, Fp8BlocksFollowAShardsOffset) {
+  Weights weights(Element::kE4M3, 144, 208, DType::kFloat32, 128, every_byte,
+                  [](int i) { return 0.013F * static_cast<float>(i + 1); });
+  weights.matrix.block_rows = 128;
+  weights.matrix.scale_rows = 2;
+  weights.matrix.row_offset = 48;
+  weights.matrix.column_offset = 16;
+  round_trip<ScaledE4M3>(weights, expect_rounded_once);
+}
+
+TEST(Codecs, GateAndUpKeepTheirOwnRowsAndScales) {
+  const Weights weights(Element::kE2M1, 96, 96, DType::kFloat8E8M0, 32, every_nibble,
+                        [](int i) { return static_cast<std::uint8_t>(100 + i % 23); });
+  Matrix gate = weights.matrix;
+  gate.rows = 48;
+  gate.row_step = 2;
+  Matrix up = gate;
+  up.first_row = 1;
+  round_trip<Mxfp4>({gate, up}, true, {}, 1.0F, expect_exact);
+}
+
+TEST(Codecs, FragmentsCoverAChunkOnce) {
+  std::array<int, std::size_t{2} * kStripRows * kChunkDepth> seen{};
+  for (int i = 0; i < static_cast<int>(seen.size()); ++i) {
+    const Position at = position_of(i / 1024, i / 256 % 4, i / 8 % 32, i / 2 % 4, i % 2);
+    ++seen.at((at.strip * kStripRows + at.row) * kChunkDepth + at.column);
+  }
+  for (const int count : seen) ASSERT_EQ(count, 1);
+}
+
+}  // namespace
+}  // namespace moefuse::cuda

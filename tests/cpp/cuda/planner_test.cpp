@@ -1,0 +1,163 @@
+// The GPU planner, the kernels' geometry and the tile list, without a GPU.
+#include "cuda/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#include "cuda/hopper/geometry.h"
+
+namespace moefuse::cuda {
+namespace {
+
+constexpr GpuLimits kH100{132, 232448, 233472};
+constexpr GpuLimits kH20{78, 232448, 233472};
+constexpr GpuLimits kA100{108, 166912, 167936};
+constexpr GpuLimits kAda{128, 101376, 102400};
+
+GemmWeights weights_of(PolicyId policy, int features, int depth, bool gated) {
+  GemmWeights weights{.policy = policy, .gated = gated, .features = features, .depth = depth};
+  weights.layout = {DType::kFloat32, true, true};  // The largest that int4 can have.
+  with_policy(policy, [&]<typename Policy>(Policy) {
+    if constexpr (Packed<Policy>) weights.chunk_bytes = chunk_bytes<Policy>(weights.layout);
+  });
+  return weights;
+}
+
+struct Layer {
+  PolicyId policy;
+  int hidden;
+  int intermediate;
+  int experts;
+  bool batch_invariant = false;
+
+  [[nodiscard]] GemmWeights gemm(int which) const {
+    return which == 0 ? weights_of(policy, intermediate, hidden, true)
+                      : weights_of(policy, hidden, intermediate, false);
+  }
+  [[nodiscard]] ActFormat act_format() const {
+    if (!has_fp8_operands(policy)) return ActFormat::kBf16;
+    return policy == PolicyId::kFp8Rows ? ActFormat::kFp8Tensor : ActFormat::kFp8Block;
+  }
+  [[nodiscard]] Planner planner(const GpuLimits& limits, bool has_wgmma) const {
+    const LayerSpec spec{.num_experts = experts,
+                         .routed_experts = experts,
+                         .act_format = act_format(),
+                         .batch_invariant = batch_invariant};
+    return {spec, gemm(0), gemm(1), limits, has_wgmma};
+  }
+};
+
+void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
+                       const GpuLimits& limits) {
+  for (int which = 0; which < 2; ++which) {
+    const GemmWeights weights = layer.gemm(which);
+    if (tactic.kernel == Kernel::kWgmma) {
+      const hopper::Geometry geometry = hopper::geometry_of(weights, tactic.tile_tokens, 9, limits);
+      EXPECT_GE(geometry.stages, 4);
+      EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_per_block);
+      EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(layer.policy));
+      EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
+      EXPECT_GE(geometry.parts * geometry.run, geometry.blocks);
+      EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.blocks);
+    } else {
+      const bool quantizes =
+          portable::quantizes_input(weights, layer.act_format(), tokens, tactic.tile_tokens);
+      const portable::Geometry geometry =
+          portable::geometry_of(weights, quantizes, tactic.tile_tokens,
+                                which == 0 ? tactic.gemm1_split : tactic.gemm2_split, limits);
+      EXPECT_GE(geometry.stages, 2);
+      EXPECT_LE(portable::kTaskTableBytes + geometry.ring_bytes, limits.shared_bytes_per_block);
+      EXPECT_LE(tactic.tile_tokens, portable::max_tile_tokens(layer.policy));
+    }
+  }
+}
+
+TEST(GpuPlanner, EveryCandidateFitsTheGpuAndTheChunkSize) {
+  std::mt19937 random(7);
+  const auto up_to = [&](int most) { return static_cast<int>(1 + random() % most); };
+  for (int trial = 0; trial < 3000; ++trial) {
+    const auto policy = static_cast<PolicyId>(up_to(static_cast<int>(PolicyId::kInt4) + 1) - 1);
+    const Layer layer{policy, 16 * up_to(512), 16 * up_to(1024), up_to(2048)};
+    const GpuLimits limits = std::array{kH100, kH20, kA100, kAda}.at(trial % 4);
+    const bool has_wgmma = trial % 4 < 2;
+    const PassShape shape{up_to(1 << up_to(16)), up_to(32), trial % 3 == 0 ? up_to(400) : 0};
+    const Planner planner = layer.planner(limits, has_wgmma);
+    const std::vector<Tactic> tactics = planner.candidates(shape);
+    ASSERT_EQ(tactics.front(), planner.choose(shape));
+    for (const Tactic& tactic : tactics) {
+      EXPECT_TRUE(has_wgmma || tactic.kernel == Kernel::kMma);
+      EXPECT_GE(tactic.tile_tokens, 1);
+      EXPECT_TRUE(shape.chunk_size == 0 || tactic.tile_tokens <= shape.chunk_size);
+      expect_launchable(layer, shape.tokens, tactic, limits);
+    }
+  }
+}
+
+TEST(GpuPlanner, OneTokenSplitsLongDotProductsToFillTheGpu) {
+  const Tactic tactic = Layer{PolicyId::kMxfp4, 7168, 256, 256}.planner(kH100, true).choose({1, 8});
+  EXPECT_EQ(tactic, (Tactic{Kernel::kMma, 1, 8, 1}));
+}
+
+TEST(GpuPlanner, TheKernelFollowsTheLoadOfAnExpertAndNotTheBatch) {
+  const auto kernel = [](int experts, int top_k) {
+    return Layer{PolicyId::kBf16Rows, 4096, 2048, experts}
+        .planner(kH100, true)
+        .choose({64, top_k})
+        .kernel;
+  };
+  EXPECT_EQ(kernel(256, 8), Kernel::kMma);
+  EXPECT_EQ(kernel(8, 2), Kernel::kWgmma);
+}
+
+TEST(GpuPlanner, ABatchInvariantLayerKeepsOneOrderOfSummation) {
+  for (const bool has_wgmma : {false, true}) {
+    const Planner planner = Layer{PolicyId::kNvfp4, 2048, 768, 128, true}.planner(kH100, has_wgmma);
+    for (const int tokens : {1, 8, 300, 70000}) {
+      for (const Tactic& tactic : planner.candidates({tokens, 8})) {
+        EXPECT_EQ(tactic,
+                  (Tactic{has_wgmma ? Kernel::kWgmma : Kernel::kMma, tactic.tile_tokens, 1, 1}));
+      }
+    }
+  }
+}
+
+TEST(TileList, TasksCoverEveryRowAndPartOnce) {
+  std::mt19937 random(3);
+  for (const int tile_tokens : {1, 7, 8, 16, 100, 128, 160, 320}) {
+    constexpr int kExperts = 12;
+    constexpr int kParts = 3;
+    std::vector<TileGroup> entries;
+    std::vector<int> owner;
+    for (int expert = 0; expert < kExperts; ++expert) {
+      const auto rows = static_cast<int>(random() % (2U << expert));
+      const TileGroup whole{expert, static_cast<int>(owner.size()), rows,
+                            static_cast<int>(entries.size())};
+      for (int tile = 0; tile < ceil_div(rows, tile_tokens); ++tile) {
+        entries.push_back(group_of(whole, tile, tile_tokens));
+      }
+      owner.insert(owner.end(), rows, expert);
+    }
+    const int capacity = tile_capacity(static_cast<int>(owner.size()), kExperts, tile_tokens);
+    ASSERT_LE(entries.size(), capacity);
+    entries.resize(capacity);
+
+    const TileList list{entries.data(), capacity, tile_tokens};
+    std::vector<int> visits(owner.size() * kParts);
+    for (int index = 0; list.task(index, kParts).rows > 0; ++index) {
+      const Task task = list.task(index, kParts);
+      ASSERT_LE(task.rows, tile_tokens);
+      ASSERT_LT(task.part, kParts);
+      for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
+        ASSERT_EQ(owner.at(row), task.expert);
+        ++visits.at(row * kParts + task.part);
+      }
+    }
+    EXPECT_EQ(std::ranges::count(visits, 1), visits.size());
+  }
+}
+
+}  // namespace
+}  // namespace moefuse::cuda
