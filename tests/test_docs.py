@@ -1,8 +1,10 @@
-"""The examples and tables of docs/api.md and docs/cpp.md are true."""
+"""The examples and tables of the README and the docs are true."""
 
 import inspect
 import re
 from pathlib import Path
+
+import pytest
 
 import moefuse as mf
 from layers import FORMATS
@@ -21,9 +23,10 @@ def blocks(page, language):
     return found
 
 
-def test_the_python_examples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks("docs/api.md", "python")), "docs/api.md", "exec"), {})
+    exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
 
 
 def test_the_support_table_is_the_librarys():
