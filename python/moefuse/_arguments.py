@@ -1,11 +1,14 @@
 """Checks of Python types, and tensors in the form that the library reads."""
 
+import itertools
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 INT_MAX = 2**31 - 1
+MAX_EXPERTS = 1 << 15  # Over all ranks. No list of options needs more entries.
 _ALIGNMENT = 16
 
 
@@ -29,8 +32,27 @@ def as_int_or_none(name: str, value: Any) -> int | None:
     return None if value is None else as_int(name, value)
 
 
+def _check_length(name: str, length: int) -> None:
+    if length > MAX_EXPERTS:
+        raise ValueError(f"{name} has more entries than the limit of {MAX_EXPERTS}")
+
+
+def as_list(name: str, values: Any) -> list[Any]:
+    """The items of a tensor or of any iterable, which may be endless."""
+    if isinstance(values, torch.Tensor):
+        _check_length(name, values.numel())
+        values = values.tolist()
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence, got {type(values).__name__}")
+    items = list(itertools.islice(values, MAX_EXPERTS + 1))
+    _check_length(name, len(items))
+    return items
+
+
 def as_floats(name: str, value: Any) -> list[float]:
     """The values of a number, a sequence or a tensor."""
+    if isinstance(value, torch.Tensor | Sequence):
+        _check_length(name, value.numel() if isinstance(value, torch.Tensor) else len(value))
     try:
         values = torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
     except (TypeError, ValueError):

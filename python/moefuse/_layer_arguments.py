@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import INT_MAX, as_floats, as_int, dense_or_none, require_type
+from moefuse._arguments import INT_MAX, as_floats, as_int, as_list, dense_or_none, require_type
 from moefuse._quantized import QuantizedTensor, to_native
 
 Weight = torch.Tensor | QuantizedTensor
@@ -65,9 +65,7 @@ def pin_storage(native: Any) -> list[torch.UntypedStorage]:
 
 
 def int_list(name: str, values: Iterable[int] | torch.Tensor) -> list[int]:
-    items = values.tolist() if isinstance(values, torch.Tensor) else values
-    if not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a sequence of ints, got {type(items).__name__}")
+    items = as_list(name, values)
     return [as_int(f"{name}[{index}]", item) for index, item in enumerate(items)]
 
 
@@ -82,7 +80,7 @@ def expert_map_to_native(expert_map: Sequence[int] | torch.Tensor | None) -> lis
 
 def chunk_table_to_native(table: Sequence[tuple[float, int]] | None) -> list[list[int]]:
     rows = []
-    for index, entry in enumerate(table or ()):
+    for index, entry in enumerate(as_list("chunk_table", table or ())):
         name = f"chunk_table[{index}]"
         if not isinstance(entry, Sequence) or len(entry) != 2:
             raise ValueError(f"{name} is {entry!r}; it must be (token_boundary, chunk_size)")

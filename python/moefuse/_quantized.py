@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import dense, dense_or_none, is_dense, require_type
+from moefuse._arguments import as_int, as_int_or_none, dense, dense_or_none, is_dense, require_type
 from moefuse._native import lib
 
 _CODE_BITS: dict[str, int] = {str(name): bits for name, bits in lib.format_bits().items()}
@@ -38,6 +38,8 @@ class QuantizedTensor:
             require_type(name, getattr(self, name), torch.Tensor, optional=name != "data")
         if len(self.block_offset) != 2:
             raise ValueError(f"block_offset is {self.block_offset}; expected (row, column)")
+        for start in self.block_offset:
+            as_int("block_offset", start)
 
     @property
     def shape(self) -> torch.Size:
@@ -86,7 +88,8 @@ def to_native(tensor: torch.Tensor | QuantizedTensor, name: str) -> Any:
 
 def bytes_per_element(format: str, columns: int, *, group_size: int | None = None) -> float:
     """The bytes of codes and block scales for each weight, in rows of `columns` weights."""
-    return float(lib.format_bytes(format, columns, group_size))
+    sizes = as_int("columns", columns), as_int_or_none("group_size", group_size)
+    return float(lib.format_bytes(format, *sizes))
 
 
 def _allocate(
@@ -127,7 +130,7 @@ def quantize(
     """
     require_type("tensor", tensor, torch.Tensor)
     require_type("format", format, str)
-    require_type("group_size", group_size, int, optional=True)
+    group_size = as_int_or_none("group_size", group_size)
     tensor = tensor.detach()
     given = tensor_scale is not None
     # An expert's codes can be written alone if they fill a multiple of 16 bytes.

@@ -88,6 +88,11 @@ std::size_t MoE::workspace_size(std::int64_t max_tokens, std::optional<int> top_
 Plan MoE::plan(std::int64_t tokens, std::optional<int> top_k) const {
   const Planner& planner = *state_->planner;
   PassShape shape = planner.first_pass(tokens, state_->top_k_or_default(top_k));
+  constexpr std::int64_t kMaxPasses = 1 << 16;
+  if (tokens > kMaxPasses * shape.tokens) {
+    throw ValueError(message("tokens is ", tokens, ", in passes of ", shape.tokens,
+                             "; the limit for a plan is ", kMaxPasses, " passes"));
+  }
   Plan plan{.top_k = shape.top_k,
             .chunk_size = shape.chunk_size,
             .workspace_bytes = planner.workspace_size(tokens, shape.top_k)};

@@ -9,6 +9,8 @@ namespace moefuse {
 namespace {
 
 constexpr int kMaxSharedExperts = 32;
+constexpr int kMaxStoredExperts = 4096;  // The GPU's sort keeps two counts for each in 32 KB.
+constexpr int kMaxExperts = 1 << 15;     // What the 16 signed bits of a packed route can name.
 
 void check_expert_map(const LayerOptions& options, const LayerSpec& spec) {
   const std::vector<std::int32_t>& map = options.expert_map;
@@ -53,6 +55,9 @@ void check_expert_range(const LayerOptions& options, const LayerSpec& spec) {
 LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
                      ActFormat act_format, Device device) {
   const int stored = weights.down.weights.experts;
+  if (stored > kMaxStoredExperts) {
+    throw ValueError(message("w1 holds ", stored, " experts; the limit is ", kMaxStoredExperts));
+  }
   const int most_shared = std::min(stored - 1, kMaxSharedExperts);
   if (options.shared_experts < 0 || options.shared_experts > most_shared) {
     throw ValueError(message("shared_experts is ", options.shared_experts, "; with ", stored,
@@ -73,6 +78,9 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
       .weight_on_input = options.weight_on_input,
       .batch_invariant = options.batch_invariant,
       .allocate = options.allocate ? options.allocate : allocate_memory};
+  if (spec.num_experts > kMaxExperts) {
+    throw ValueError(message("num_experts is ", spec.num_experts, "; the limit is ", kMaxExperts));
+  }
   if (mapped) {
     check_expert_map(options, spec);
   } else {

@@ -186,6 +186,10 @@ std::vector<TuneResult> MoE::tune(std::span<const int> token_counts, const TuneO
       throw ValueError(message("token_counts holds ", tokens, "; each must be positive"));
     }
     for (const int top_k : top_ks) shapes.push_back(layer.planner->first_pass(tokens, top_k));
+    if (shapes.back().tokens > kMaxTunedTokens) {
+      throw ValueError(message("token_counts holds ", tokens, "; the limit for a tuned pass is ",
+                               kMaxTunedTokens, " tokens"));
+    }
   }
 
   std::vector<TuneResult> results;

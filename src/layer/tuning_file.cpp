@@ -19,6 +19,9 @@ using Json = nlohmann::json;
 using Path = std::filesystem::path;
 
 constexpr int kFileVersion = 1;
+constexpr std::size_t kMaxMebibytes = 4;  // About 15,000 results.
+constexpr std::size_t kMaxBytes = kMaxMebibytes << 20;
+constexpr int kMaxDepth = 64;
 
 struct Close {
   void operator()(std::FILE* file) const { std::fclose(file); }
@@ -95,9 +98,8 @@ TuneResult from_json(const Json& entry) {
     }
     return value.get<int>();
   };
-  const int top_k = count("top_k", 1, kMaxTopK);
-  return {.tokens = count("tokens", 1, std::numeric_limits<int>::max() / top_k),
-          .top_k = top_k,
+  return {.tokens = count("tokens", 1, kMaxTunedTokens),
+          .top_k = count("top_k", 1, kMaxTopK),
           .chunk_size = count("chunk_size", 0),
           .tactic = {parse_kernel(entry.at("kernel").get<std::string>()), count("tile_tokens", 0),
                      count("gemm1_split", 0), count("gemm2_split", 0)},
@@ -110,21 +112,49 @@ struct Section {
   std::vector<TuneResult> results;
 };
 
-std::vector<Section> read_sections(const Path& path, const Json& header) {
+// NOLINTNEXTLINE(misc-no-recursion): `levels` bounds it.
+bool is_deeper_than(const Json& value, int levels) {
+  if (!value.is_structured()) return false;
+  if (levels == 0) return true;
+  for (const Json& child : value) {  // NOLINT(readability-use-anyofallof)
+    if (is_deeper_than(child, levels - 1)) return true;
+  }
+  return false;
+}
+
+// Copying, comparing and printing JSON all recurse, so they need the limit on depth.
+Json read_document(const Path& path) {
   const File file = open_file(path, "re");
+  std::string text(kMaxBytes + 1, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  require(std::ferror(file.get()) == 0, "read", path);
+  if (text.size() > kMaxBytes) {
+    refuse(path, message("is larger than the limit of ", kMaxMebibytes, " MiB"));
+  }
   Json document;
+  try {
+    document = Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    refuse(path, message("is damaged (not JSON at byte ", error.byte, ")"));
+  } catch (const Json::exception& error) {
+    refuse(path, message("is damaged (", error.what(), ")"));
+  }
+  if (is_deeper_than(document, kMaxDepth)) {
+    refuse(path, message("is nested deeper than the limit of ", kMaxDepth, " levels"));
+  }
+  return document;
+}
+
+std::vector<Section> read_sections(const Path& path, const Json& header) {
+  Json document = read_document(path);
   std::vector<Section> sections;
   try {
-    document = Json::parse(file.get());
     // Another version's file may have any structure.
     const bool readable = document.at("file_version") == kFileVersion;
     for (const Json& stored : readable ? document.at("layers") : Json::array()) {
       Section& section = sections.emplace_back(Section{stored.at("layer")});
       for (const Json& entry : stored.at("results")) section.results.push_back(from_json(entry));
     }
-  } catch (const Json::parse_error& error) {
-    require(std::ferror(file.get()) == 0, "read", path);
-    refuse(path, message("is damaged (not JSON at byte ", error.byte, ")"));
   } catch (const std::exception& error) {
     refuse(path, message("is damaged (", error.what(), ")"));
   }
@@ -187,7 +217,12 @@ void write_tuning(const Path& path, const LayerState& layer, std::span<const Tun
     for (const TuneResult& result : section.results) entries.push_back(to_json(result));
     document["layers"].push_back({{"layer", section.layer}, {"results", entries}});
   }
-  replace_file(target, document.dump(2) + "\n");
+  const std::string text = document.dump(2) + "\n";
+  if (text.size() > kMaxBytes) {
+    throw ValueError(message("the tuning file ", path, " would be larger than the limit of ",
+                             kMaxMebibytes, " MiB; save to another"));
+  }
+  replace_file(target, text);
 }
 
 }  // namespace moefuse

@@ -9,6 +9,9 @@
 
 namespace moefuse {
 
+// The longest pass that is tuned. No default slice is longer.
+inline constexpr int kMaxTunedTokens = 1 << 20;
+
 // The results for this kind of layer, each checked against the back end's candidates.
 std::vector<TuneResult> read_tuning(const std::filesystem::path& path, const LayerState& layer);
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from moefuse.bench._results import read_json
+from moefuse._json import read_json
 from moefuse.bench._workloads import Routing, Workload
 from moefuse.checkpoints._families import ACTIVATIONS, FAMILIES, Family
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from moefuse._json import read_json
+
 SCHEMA = 1
 OURS = "moefuse"
 
@@ -79,13 +81,6 @@ def read_csv(path: Path, columns: dict[str, type]) -> list[Row]:
                 ) from None
         rows.append(row)
     return rows
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 def _is_json(path: Path) -> bool:

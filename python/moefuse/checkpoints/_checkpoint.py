@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moefuse._activation import Activation
+from moefuse._arguments import MAX_EXPERTS
 from moefuse._router import Router
 from moefuse.checkpoints._dialects import Dialect
 from moefuse.checkpoints._families import ACTIVATIONS, FAMILIES
@@ -17,6 +18,9 @@ from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored, dtype_name
 # The prefix of the decoder's tensors. Multimodal models add the first two.
 _ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
 
+_MAX_LAYERS = 4096
+_MAX_SIZE = 1 << 24
+
 # Gate, up and down; or up and down.
 Expert = tuple[Matrix, ...]
 
@@ -25,6 +29,8 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.files = files = Files(source, revision)
         self.text_config = files.config.get("text_config") or files.config
+        if not isinstance(self.text_config, dict):
+            raise ValueError(f"{files.path()}: text_config is not a JSON object")
         self.model_type = str(self.text_config.get("model_type"))
         if self.model_type not in FAMILIES:
             raise NotImplementedError(
@@ -40,11 +46,17 @@ class Checkpoint:
         self.dtype = next((each for each in FLOATS if dtype_name(each) == named), torch.bfloat16)
         self.hidden = self.size("hidden_size")
         self.intermediate = self.size("moe_intermediate_size", "intermediate_size")
-        self.num_experts = self.size("num_local_experts", "num_experts", "n_routed_experts")
+        self.num_experts = self.size(
+            "num_local_experts", "num_experts", "n_routed_experts", most=MAX_EXPERTS
+        )
         self.has_latent = bool(self.family.latent and self.setting("moe_latent_size"))
         self.routed_hidden = self.size("moe_latent_size") if self.has_latent else self.hidden
         kinds = self.setting("layers_block_type") or self.setting("hybrid_override_pattern")
-        self.num_layers = len(kinds) if kinds else self.size("num_hidden_layers")
+        if kinds and not (isinstance(kinds, list | str) and len(kinds) <= _MAX_LAYERS):
+            raise ValueError(
+                f"{files.path()}: the layers' kinds must be a list of at most {_MAX_LAYERS}"
+            )
+        self.num_layers = len(kinds) if kinds else self.size("num_hidden_layers", most=_MAX_LAYERS)
         self.moe_layers = [layer for layer in range(self.num_layers) if self._is_moe(layer)]
         if not self.moe_layers:
             raise files.error(f"{self.prefix(0)}{self.family.router}.weight", "is missing")
@@ -53,7 +65,7 @@ class Checkpoint:
         value = self.text_config.get(key, self.family.defaults.get(key))
         return default if value is None else value
 
-    def size(self, *keys: str) -> int:
+    def size(self, *keys: str, most: int = _MAX_SIZE) -> int:
         """The value of the first of `keys` that the config has."""
         for key in keys:
             value = self.setting(key)
@@ -61,6 +73,8 @@ class Checkpoint:
                 continue
             if type(value) is not int or value < 1:
                 raise ValueError(f"{self.files.path()}: {key} is {value!r}, not a positive integer")
+            if value > most:
+                raise ValueError(f"{self.files.path()}: {key} is {value}; the limit is {most}")
             return value
         raise ValueError(f"{self.files.path()} has no {' or '.join(keys)}")
 
@@ -143,7 +157,9 @@ class StoredBlock:
             return 0
         if key:
             return self.checkpoint.size(key)
-        return self.checkpoint.intermediate * self.checkpoint.setting("n_shared_experts", 1)
+        given = self.checkpoint.setting("n_shared_experts") is not None
+        count = self.checkpoint.size("n_shared_experts", most=MAX_EXPERTS) if given else 1
+        return self.checkpoint.intermediate * count
 
     def _separate(self, prefix: str, hidden: int, width: int, has_bias: bool) -> Expert:
         *first, down = (f"{self.prefix}{prefix}.{name}" for name in self._family.projections)

@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the hub, and maps its tensors on demand."""
 
 import bisect
-import json
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -10,10 +9,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moefuse._json import MAX_BYTES, read_json
+
 Json = dict[str, Any]
 
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
+_MAX_INDEX_BYTES = 256 << 20  # About two million tensors.
 _SINGLE_FILE = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF is not supported; use the model's safetensors release"
@@ -94,10 +96,7 @@ class Files:
         path = self._find(name)
         if path is None:
             return None
-        try:
-            value = json.loads(path.read_bytes(), object_hook=_decode_float)
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        value = read_json(path, _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES, _decode_float)
         if not isinstance(value, dict):
             raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
         return value
