@@ -11,7 +11,7 @@
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
-SANITIZER_TOOLS ?= memcheck racecheck synccheck
+SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
 
 ifndef PYTHON
 PYTHON := $(abspath $(VENV))/bin/python
@@ -66,10 +66,12 @@ test-gpu: build
 	$(PYTEST) -m gpu
 
 # Without torch's cache, each tensor is an allocation of its own, whose bounds memcheck knows.
+# initcheck must also watch torch's kernels, which write the inputs.
 sanitize: build
 	for tool in $(SANITIZER_TOOLS); do \
+		filter=$$([ $$tool = initcheck ] || echo --kernel-name kns=moefuse); \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--report-api-errors no --kernel-name kns=moefuse $(PYTEST) -m 'gpu and sanitize' || exit; \
+			--report-api-errors no $$filter $(PYTEST) -m 'gpu and sanitize' || exit; \
 	done
 
 # Works on a copy of the package, so that the usual binding stays as it is.

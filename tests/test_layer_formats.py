@@ -32,6 +32,12 @@ def test_every_tactic(backend, pair):
         check_every_tactic(layer, arguments, *random_input(layer, tokens))
 
 
+def test_every_tactic_on_a_long_batch(backend):
+    arguments = random_layer(backend, "mxfp4", experts=3, hidden=64, intermediate=32)
+    layer = mf.MoE(**arguments)
+    check_every_tactic(layer, arguments, *random_input(layer, 4097))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_every_tactic_on_ragged_sizes_with_biases(backend, pair):

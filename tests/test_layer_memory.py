@@ -154,6 +154,22 @@ def test_layers_share_a_workspace_that_ignores_foreign_experts(backend):
     assert mf.MoE(**layers[0], num_experts=2048).workspace_size(40) == built[0].workspace_size(40)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_layers_with_equal_byte_shapes_keep_apart(backend, order):
+    gated = random_layer(backend, "mxfp4")
+    kinds = [
+        gated,
+        gated | {"gate_up": "interleaved"},
+        gated | {"num_experts": 8, "expert_offset": 2},
+        random_layer(backend, "mxfp4", activation="relu2", intermediate=256),
+        *(random_layer(backend, format) for format in ("nvfp4", "mxint4", "int4/64z")),
+    ][::order]
+    for arguments, layer in [(arguments, mf.MoE(**arguments)) for arguments in kinds]:
+        for tokens in [3, 70]:
+            x, routes = random_input(layer, tokens)
+            Expected(arguments, x, routes).check(layer(x, routes))
+
+
 @pytest.mark.parametrize("pair", SOME_PAIRS, ids="-".join)
 def test_a_graph_survives_a_larger_direct_call(gpu_backend, pair):
     router = mf.Router("softmax", 2)
@@ -337,6 +353,29 @@ def test_every_repeat_matches_while_other_work_holds_multiprocessors(gpu_backend
         differences += (layer(x, routes) != first).sum()
     torch.cuda.synchronize()
     assert differences == 0
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 72])
+def test_no_kernel_needs_the_whole_gpu(gpu_backend, multiprocessors):
+    """A green context's stream has fewer multiprocessors than the device reports."""
+    try:
+        context = torch.cuda.green_contexts.GreenContext.create(multiprocessors, 0)
+    except RuntimeError as error:
+        pytest.skip(f"no green context: {error}")
+    stream = context.Stream()
+    for pair in SOME_PAIRS:
+        layer = mf.MoE(**random_layer(gpu_backend, *pair, experts=24, hidden=1024))
+        for tokens in [1, 2000]:
+            x, routes = random_input(layer, tokens, 8)
+            workspace = x.new_empty(layer.workspace_size(tokens, 8), dtype=torch.uint8)
+            for tactic in layer.tactics(tokens, 8):
+                layer.force_tactic(tactic)
+                expected, out = layer(x, routes), torch.zeros_like(x)
+                torch.cuda.synchronize()
+                with stream:
+                    layer(x, routes, out=out, workspace=workspace)
+                stream.synchronize()
+                assert same_bits(out, expected), (pair, tokens, tactic)
 
 
 def test_building_loading_and_tuning_are_refused_during_capture(gpu_backend):

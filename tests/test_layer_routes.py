@@ -9,6 +9,7 @@ import moefuse as mf
 from layers import (
     PAIRS,
     SOME_PAIRS,
+    Captured,
     Random,
     check_every_tactic,
     check_layer,
@@ -17,6 +18,7 @@ from layers import (
     run_poisoned,
     same_bits,
     select_experts,
+    weights_of,
 )
 from oracle import Expected
 
@@ -30,6 +32,26 @@ def test_no_tokens(backend):
     assert layer.workspace_size(0) == 0
     assert layer.plan(0).passes == ()
     assert layer(*random_input(layer, 1)).isfinite().all()
+
+
+def test_no_tokens_launch_nothing(gpu_backend):
+    layer = mf.MoE(**random_layer(gpu_backend, experts=60, router=mf.Router("softmax", 4)))
+    x, routes = random_input(layer, 0, 4)
+    logits = x.new_empty(0, 60)
+    with pytest.warns(UserWarning, match="Graph is empty"):
+        Captured(lambda: [layer(x, logits), layer(x, routes)][0])
+    torch.cuda.synchronize()
+
+
+def test_experts_without_tokens_are_never_multiplied(backend):
+    arguments = random_layer(backend, experts=5, bias=True)
+    for weights in weights_of(arguments).values():
+        weights[[0, 2, 4]] = math.nan  # Where -1 would lead if it were clamped or wrapped.
+    layer = mf.MoE(**arguments)
+    x, routes = random_input(layer, 40)
+    routes.ids[:] = torch.tensor([1, 3])
+    routes.ids[::3, 0] = routes.ids[::2, 1] = -1
+    check_every_tactic(layer, arguments, x, routes)
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -230,7 +252,8 @@ def test_the_last_sum_can_be_left_to_the_caller(backend, pair, weight_on_input, 
     routes = router(logits)
     expected = Expected(arguments, x, routes)
     for routing in (logits, routes):
-        outputs, weights, rows = layer(x, routing, finalize=False)
+        out = x.new_full((4 * tokens, layer.hidden_size), math.nan)
+        outputs, weights, rows = layer(x, routing, out=out, finalize=False)
         rows = rows.view(tokens, 4).long()
         assert torch.equal(rows[:, :3] >= 0, (routes.ids >= 2) & (routes.ids < 5))
         terms = weights[..., None] * outputs[rows]

@@ -1,11 +1,13 @@
 """Awkward sizes, tensor-parallel shards, long batches, slices and chunks."""
 
 import math
+import os
 
 import pytest
 import torch
 
 import moefuse as mf
+from conftest import find_backend
 from layers import (
     PAIRS,
     SOME_PAIRS,
@@ -142,6 +144,25 @@ def test_no_index_wraps_at_32_bits(gpu_backend, pair, tokens, hidden, intermedia
     assert got.isfinite().all()
     rows = [*range(64), *range(64, tokens - 64, 997), *range(tokens - 64, tokens)]
     Expected(arguments, x[rows], mf.Routes(routes.ids[rows], routes.weights[rows])).check(got[rows])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "intermediate"), [(40000, 7168, 16), (70000, 16, 4096)]
+)
+def test_no_index_wraps_at_32_bits_on_the_cpu(tokens, hidden, intermediate):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9:
+        pytest.skip("needs 12 GB of memory")
+    sizes = {"experts": 12, "hidden": hidden, "intermediate": intermediate}
+    cpu = find_backend(mf.backends("cpu")[0])
+    arguments = random_layer(cpu, **sizes, activation="relu", slice_tokens=0)
+    layer = mf.MoE(**arguments)
+    assert layer.plan(tokens, 8).workspace_bytes > 2**32
+    x, routes = random_input(layer, 100, 8)
+    expected = Expected(arguments, x, routes)
+    copies = tokens // 100
+    got = layer(x.repeat(copies, 1), mf.Routes(*(part.repeat(copies, 1) for part in routes)))
+    expected.check(got[:100])
+    assert all(torch.equal(rows, got[:100]) for rows in got.split(100))
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(8191, 8), (8192, 8), (65546, 1)])

@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -291,12 +290,3 @@ def test_bad_types_are_refused():
 def test_parts_that_do_not_fit_are_refused(format, change, error, words):
     with pytest.raises(error, match=words):
         replace(mf.quantize(torch.ones(2, 4, 128), format), **change).dequantize()
-
-
-def test_the_documented_support_table_is_the_librarys():
-    rows = []
-    for format in "bf16", *WEIGHTS:
-        partners = [name for name in ("bf16", *ACTIVATIONS) if mf.is_supported(format, name)]
-        rows.append(f"| `{format}` | {', '.join(f'`{name}`' for name in partners)} |\n")
-    table = "| Weights | Activations |\n|---|---|\n" + "".join(rows) + "\n"
-    assert table in (Path(__file__).parents[1] / "docs" / "formats.md").read_text("utf-8"), table

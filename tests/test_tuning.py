@@ -193,7 +193,7 @@ def test_host_memory_stays_flat_over_many_batch_sizes(backend):
     layer = small_layer(backend, hidden=16, intermediate=16)
     layer.tune([1, 8, 64])
     x, routes = random_input(layer, 100)
-    routes.ids[:] = -1
+    routes.ids[2:] = -1  # Enough work to reach every step, and little enough to be quick.
     workspace = torch.empty(layer.workspace_size(100), dtype=torch.uint8, device=backend.device)
     calls = [(x[:n], mf.Routes(routes.ids[:n], routes.weights[:n])) for n in range(1, 101)]
 

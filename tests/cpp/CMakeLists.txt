@@ -21,3 +21,12 @@ add_test(NAME moefuse_tests COMMAND moefuse_tests)
 # running on a processor without it.
 add_test(NAME instruction_sets_share_no_functions COMMAND sh -c
   "'${CMAKE_NM}' -A -C '$<TARGET_FILE:moefuse>' | grep ':avx' > avx.txt && ! grep ' [TW] ' avx.txt")
+
+# The same binary on emulated processors without AVX-512, and without AVX.
+find_program(MOEFUSE_QEMU qemu-x86_64)
+if(MOEFUSE_QEMU AND NOT MOEFUSE_SANITIZE)
+  foreach(cpu Haswell Nehalem)
+    add_test(NAME runs_on_${cpu} COMMAND "${MOEFUSE_QEMU}" -cpu ${cpu}
+      "$<TARGET_FILE:moefuse_tests>" --gtest_filter=Layer.*)
+  endforeach()
+endif()
