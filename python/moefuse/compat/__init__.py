@@ -1,0 +1,1 @@
+"""Other libraries' MoE interfaces, translated to the native one. See docs/migration.md."""

@@ -1,0 +1,1 @@
+"""Holds `shuffle`, at the path that it has in AITER."""

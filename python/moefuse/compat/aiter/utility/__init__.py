@@ -1,0 +1,1 @@
+"""Holds `fp4_utils`, at the path that it has in AITER."""
