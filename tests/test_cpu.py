@@ -53,6 +53,18 @@ def test_threads_tiles_and_regimes_change_no_bit(vectorised, pair):
         assert same_bits(mf.MoE(**arguments, chunk_table=[(64, tile)])(x, routes), expected)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_longest_tiles_change_no_bit(vectorised, format):
+    """Where four-bit weights skip the panels, only these tiles still take them."""
+    layer = mf.MoE(**random_layer(vectorised, format, experts=1))
+    x, routes = random_input(layer, 131, top_k=1)
+    expected = layer(x, routes)
+    longest = max(layer.tactics(131, 1), key=lambda tactic: tactic.tile_tokens)
+    assert longest.tile_tokens >= 131
+    layer.force_tactic(longest)
+    assert same_bits(layer(x, routes), expected)
+
+
 def test_the_callers_flush_to_zero_changes_nothing():
     half = torch.full((1, 16), 0x11, dtype=torch.uint8)
     weights = mf.QuantizedTensor("mxfp4", half, torch.tensor([[127]], dtype=torch.uint8))

@@ -30,6 +30,11 @@ bool has_avx512_bf16() {
          __builtin_cpu_supports("avx512vbmi");
 }
 
+// Zen 5 decodes four-bit codes on spare pipes, in the shadow of six tokens' BF16 dot products, so
+// a decoded panel only adds work. Zen 4 stores too slowly for such tiles. Of the processors with
+// BF16, only Zen 5 has VP2INTERSECT.
+bool decodes_nibbles_for_free() { return __builtin_cpu_supports("avx512vp2intersect"); }
+
 struct InstructionSet {
   std::string_view name;
   const BandKernel* kernel;
@@ -45,6 +50,7 @@ constexpr std::array<InstructionSet, 4> kInstructionSets = {{
 }};
 
 constexpr std::array kTileTokenChoices = {96, 48, kMaxTileTokens};  // The default is first.
+constexpr int kMostTokensWithoutPanels = 96;  // About where panels draw level for NVFP4.
 constexpr int kCombineColumns = 1024;
 
 bool has_fp32_scales(ActFormat format) {
@@ -191,6 +197,8 @@ class CpuBackend final : public Backend {
     const Geometry& geometry = kernel_.geometry;
     const Schedule schedule(std::ssize(tiles), weights.bands(), geometry.vectors * geometry.lanes,
                             thread_count());
+    const bool free_decoding = geometry.paired && bits_per_element(weights.format().element) == 4 &&
+                               decodes_nibbles_for_free();
     parallel_for(std::ssize(tiles) * schedule.tasks_per_tile, [&](std::int64_t task) {
       const Tile& tile = tiles[task / schedule.tasks_per_tile];
       const int band = static_cast<int>(task % schedule.tasks_per_tile) * schedule.bands_per_task;
@@ -212,6 +220,7 @@ class CpuBackend final : public Backend {
                    .inputs = inputs.data(),
                    .input_scales = input_scales.data(),
                    .outputs = outputs.data(),
+                   .skips_panels = free_decoding && tile.tokens <= kMostTokensWithoutPanels,
                    .activation = activation,
                    .params = spec_.activation_params[tile.expert],
                    .gated = is_gated(activation),

@@ -65,6 +65,7 @@ struct BandTask {
   const void* const* inputs;
   const float* input_scales;  // Multiply the sums, before the bias.
   void* const* outputs;
+  bool skips_panels;  // Every register tile decodes the weights for itself.
 
   // A gated band has gate rows in its first vectors, and their up rows in the rest.
   ActivationKind activation;

@@ -191,7 +191,8 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
     } while (column < group_end);
 
     const ScaleKind plain_kind = format.header_bytes == 0 ? ScaleKind::kNone : ScaleKind::kFp32;
-    const BandRow<Isa> scales = group_scales<Isa>(kStreaming ? format.scale_kind : plain_kind, header);
+    const BandRow<Isa> scales =
+        group_scales<Isa>(kStreaming ? format.scale_kind : plain_kind, header);
     // Hides that the totals stay put, or the compiler would work on a copy of them on the stack.
     if constexpr (!kResident) asm volatile("" : "+r"(totals));
 #pragma GCC unroll 8
@@ -306,14 +307,19 @@ void multiply_by_slabs(const BandTask& task, const std::uint8_t* weights, BandRo
 
 template <typename Isa, Element kElement, bool kZeroPoints = false>
 void multiply_band(const BandTask& task, const std::uint8_t* weights, BandRow<Isa>* totals) {
-  if (task.tokens > Isa::kStreamTokens) {
+  if (task.tokens > Isa::kStreamTokens && !task.skips_panels) {
     return multiply_by_slabs<Isa, kElement, kZeroPoints>(task, weights, totals);
   }
-  // Few tokens: weights go from memory to registers once, and are decoded there.
+  // Weights are decoded in registers. Any tile after the first finds the band in the cache.
+  const Stretch band{&task.format, weights, 0, task.format.columns};
+  const int tiles = (task.tokens + Isa::kStreamTokens - 1) / Isa::kStreamTokens;
   Lookahead unused{};
-  multiply_tile_of<Isa, Packed<Isa, kElement>, kZeroPoints, Isa::kStreamTokens>(
-      task.tokens, Stretch{&task.format, weights, 0, task.format.columns}, task.inputs, totals,
-      unused);
+  for (int tile = 0, token = 0; tile < tiles; ++tile) {
+    const int tokens = (task.tokens + tile) / tiles;
+    multiply_tile_of<Isa, Packed<Isa, kElement>, kZeroPoints, Isa::kStreamTokens>(
+        tokens, band, task.inputs + token, totals + token, unused);
+    token += tokens;
+  }
 }
 
 // Scales the totals, adds the bias, applies the activation and stores the band's outputs.
