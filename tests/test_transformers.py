@@ -161,6 +161,22 @@ def test_tensors_outside_the_blocks_are_checked(vectors, tmp_path, name, value, 
         load(source.save(tmp_path))
 
 
+def test_a_refused_save_writes_nothing(vectors, tmp_path):
+    model = mf.from_pretrained(vectors / "checkpoints/gptoss-mxfp4", progress=False)
+    with pytest.raises(NotImplementedError, match="cannot be saved"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_memory_footprint_counts_the_experts(vectors):
+    from transformers import AutoModelForCausalLM
+
+    folder = vectors / "checkpoints/mixtral-bf16"
+    stock = AutoModelForCausalLM.from_pretrained(folder).get_memory_footprint()
+    model = mf.from_pretrained(folder, progress=False)
+    assert model.get_memory_footprint() == pytest.approx(stock, rel=0.01)
+
+
 def test_quantize_progress_and_saving(vectors, tmp_path, capsys):
     model = mf.from_pretrained(vectors / "checkpoints" / "mixtral-bf16", quantize="mxint4")
     assert "Loading" in capsys.readouterr().err

@@ -6,7 +6,9 @@ misreads some dialects, and it only warns about tensors that are missing or left
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +41,17 @@ def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -
         raise NotImplementedError(
             "output_router_logits is not supported; call a block's router_logits(x) from a hook"
         )
+
+
+def _refuse_saving(*arguments: Any, **options: Any) -> None:
+    """transformers would write a config, perhaps over the checkpoint's, before a block refused."""
+    raise NotImplementedError("packed experts cannot be saved; keep the checkpoint they came from")
+
+
+def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
+    """Packed experts are neither parameters nor buffers, so transformers would leave them out."""
+    experts = sum(module.nbytes for module in model.modules() if isinstance(module, Block))
+    return experts + model.__class__.get_memory_footprint(model, return_buffers)
 
 
 def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
@@ -194,4 +207,7 @@ def from_pretrained(
     loader.load(model, "")
     loader.finish()
     model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+    model.save_pretrained = _refuse_saving
+    # Without the proxy, a deleted model would keep its memory until the next garbage collection.
+    model.get_memory_footprint = partial(_memory_footprint, weakref.proxy(model))
     return model.eval()
