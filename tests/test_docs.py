@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import moefuse as mf
+from checkpoint_tools import Draft
 from layers import FORMATS
 from oracle import TOLERANCE
 
@@ -26,6 +27,23 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migration.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
+
+
+@pytest.mark.parametrize("page", ["docs/checkpoints.md", "docs/integrations.md"])
+def test_the_model_examples_run(page, vectors, tmp_path, monkeypatch):
+    """On one rank, with a tiny model of the same family in a folder that has the hub's name."""
+    transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
+    folder = tmp_path / "ibm-granite/granite-3.1-1b-a400m-instruct"
+    Draft.read(vectors / "checkpoints/granitemoe-bf16").save(folder)
+    words = tokenizers.models.WordLevel({str(token): token for token in range(32)}, unk_token="3")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in launch.items():
+        monkeypatch.setenv(name, value)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
 
 
