@@ -1,6 +1,7 @@
 # make demo       builds, then runs, checks and times a quantised layer on the best device here
 # make test       runs every test that this machine can
 # make test-gpu   runs the GPU tests alone, and fails without a GPU
+# make test-vllm  tests the plugin in a vLLM engine on the CPU, in an environment of its own
 # make sanitize   runs a representative set of them under compute-sanitizer
 # make asan       runs the CPU tests with AddressSanitizer and UBSan
 # make lint       runs clang-format, clang-tidy, ruff and mypy
@@ -9,6 +10,7 @@
 # has it, set PYTHON instead. CMAKE_ARGS and PYTEST_ARGS are passed on.
 
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BUILD ?= build
 JOBS ?= $(shell nproc)
 SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
@@ -25,7 +27,7 @@ PYTEST = $(PYTHON) -m pytest -q $(PYTEST_ARGS)
 CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build configure demo test test-cpp test-gpu sanitize asan lint clean
+.PHONY: build configure demo test test-cpp test-gpu test-vllm sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -46,7 +48,7 @@ demo: build
 	PYTHONPATH=python $(PYTHON) -m moefuse demo
 
 # Threads that spin while they wait make small layers very slow on a busy machine.
-test test-cpp asan: export OMP_WAIT_POLICY ?= passive
+test test-cpp test-vllm asan: export OMP_WAIT_POLICY ?= passive
 
 test: test-cpp
 	$(PYTEST)
@@ -64,6 +66,15 @@ test-gpu sanitize: export MOEFUSE_REQUIRE_GPU = 1
 
 test-gpu: build
 	$(PYTEST) -m gpu
+
+# vLLM pins its own torch. It finds the plugin by its entry point, so the package is installed.
+test-vllm: VLLM_VERSION = $(shell sed -n 's/^VLLM_VERSION = //p' python/moefuse/integrations/_vllm/__init__.py)
+test-vllm:
+	python3 -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --only-binary vllm vllm==$(VLLM_VERSION) pytest . \
+		-C build-dir=$(BUILD)/vllm -C cmake.define.MOEFUSE_CUDA=OFF
+	MOEFUSE_REQUIRE_VECTORS=1 $(VLLM_VENV)/bin/python -m pytest -q $(PYTEST_ARGS) \
+		-o pythonpath=tests tests/vllm_engine
 
 # Without torch's cache, each tensor is an allocation of its own, whose bounds memcheck knows.
 # initcheck must also watch torch's kernels, which write the inputs.

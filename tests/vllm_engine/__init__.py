@@ -1,0 +1,21 @@
+"""The plugin inside a real vLLM engine on the CPU. `make test-vllm` runs these tests."""
+
+import os
+
+# vLLM and Triton read these when they are imported, here and in every worker process.
+os.environ.update(
+    MOEFUSE_VLLM="1",
+    VLLM_TARGET_DEVICE="cpu",
+    CUDA_VISIBLE_DEVICES="",
+    TRITON_INTERPRET="1",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_MLA_DISABLE="1",
+    # Nothing leaves the machine.
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_OFFLINE="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_LOOPBACK_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)

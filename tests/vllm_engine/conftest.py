@@ -1,0 +1,30 @@
+from contextlib import suppress
+
+import pytest
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+from checkpoint_tools import expected_values
+from vllm_engine.engine import with_plain_linears
+
+
+@pytest.fixture
+def checkpoint(vectors, tmp_path):
+    """Gives a folder that vLLM can load, and the values that it should compute."""
+
+    def prepare(name):
+        folder = with_plain_linears(vectors / "checkpoints" / name).save(tmp_path / name)
+        return folder, expected_values(vectors, name)
+
+    return prepare
+
+
+@pytest.fixture
+def non_gated_experts(monkeypatch):
+    """vLLM refuses them on a CPU, whatever the kernel, in the last line of this method."""
+    finish = FusedMoEConfig.__post_init__
+
+    def finish_anyway(config):
+        with suppress(NotImplementedError):
+            finish(config)
+
+    monkeypatch.setattr(FusedMoEConfig, "__post_init__", finish_anyway)

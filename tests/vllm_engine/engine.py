@@ -1,0 +1,102 @@
+"""Starts vLLM on the tiny checkpoints, and compares what it computes with their known outputs."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from checkpoint_tools import Draft, relative_error
+from moefuse.checkpoints._checkpoint import Checkpoint
+
+LIMIT = 0.015
+# Each dialect's name for its list of unquantised layers.
+SKIP_LISTS = {
+    "fp8": "ignored_layers",
+    "quark": "exclude",
+    "compressed-tensors": "ignore",
+    "modelopt": "ignore",
+}
+
+
+def with_plain_linears(folder):
+    """The checkpoint with only its routed experts quantised.
+
+    Linear layers stay with vLLM, whose release has no CPU kernels for quantised ones.
+    """
+    draft, checkpoint = Draft.read(folder), Checkpoint(folder)
+    scales = (name for name in draft.tensors if "weight_scale" in name and ".experts." not in name)
+    linears = sorted({name.rpartition(".")[0] for name in scales})
+    for linear in linears:
+        names = [name for name in draft.tensors if name.startswith(f"{linear}.")]
+        parts = {name.rpartition(".")[2]: draft.tensors.pop(name) for name in names}
+        codes = parts.get("weight_packed", parts.get("weight"))
+        columns = codes.shape[1] * {torch.uint8: 2, torch.int32: 8}.get(codes.dtype, 1)
+        matrix = checkpoint.matrix(linear, len(codes), columns, "bias" in parts)
+        draft.tensors[f"{linear}.weight"] = matrix.dequantize(torch.bfloat16, codes.device)
+        if "bias" in parts:
+            draft.tensors[f"{linear}.bias"] = parts["bias"]
+    if linears and (settings := draft.config.get("quantization_config")):
+        settings.setdefault(SKIP_LISTS[settings["quant_method"]], []).extend(linears)
+    for side_file in draft.side_files.values():
+        side_file["quantization"]["exclude_modules"] += linears
+    return draft
+
+
+@contextmanager
+def running(folder, **options):
+    defaults = {
+        "worker_cls": "vllm_engine.worker.Worker",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "max_model_len": 32,
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 1 << 22,
+        "max_logprobs": -1,
+        "logprobs_mode": "raw_logits",
+        "enable_prefix_caching": False,
+    }
+    gc.freeze()  # vLLM collects garbage often as it starts, and would visit all its modules.
+    try:
+        llm = LLM(str(folder), **defaults | options)
+    except Exception:
+        cleanup_dist_env_and_memory()
+        raise
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def logits_error(llm, expected):
+    """Each row's last token is forced, so that its logits come from a decode step."""
+    rows, vocabulary = expected["input_ids"].tolist(), expected["logits"].shape[-1]
+    common = {"max_tokens": 2, "temperature": 0, "ignore_eos": True, "detokenize": False}
+    common |= {"logprobs": vocabulary, "prompt_logprobs": vocabulary}
+    results = llm.generate(
+        [{"prompt_token_ids": row[:-1]} for row in rows],
+        [SamplingParams(allowed_token_ids=row[-1:], **common) for row in rows],
+        use_tqdm=False,
+    )
+    steps = [result.prompt_logprobs[1:] + result.outputs[0].logprobs for result in results]
+    logits = [[[step[i].logprob for i in range(vocabulary)] for step in row] for row in steps]
+    return relative_error(torch.tensor(logits), expected["logits"])
+
+
+def routed_error(llm, expected):
+    """The experts alone, on known inputs and routes, summed over the ranks."""
+    parts = llm.collective_rpc("routed_output", args=(expected,))
+    return relative_error(sum(parts), expected["routed_output"])
+
+
+def assert_right(llm, expected):
+    errors = logits_error(llm, expected), routed_error(llm, expected)
+    print("error of the logits {:.2%}, of the routed experts {:.2%}".format(*errors))
+    assert all(error < LIMIT for error in errors), errors
+
+
+def the_worker(llm):
+    """Of an engine with one rank, which runs in this process."""
+    return llm.llm_engine.model_executor.driver_worker.worker
