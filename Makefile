@@ -1,10 +1,11 @@
-# make demo       builds, then runs, checks and times a quantised layer on the best device here
-# make test       runs every test that this machine can
-# make test-gpu   runs the GPU tests alone, and fails without a GPU
-# make test-vllm  tests the plugin in a vLLM engine on the CPU, in an environment of its own
-# make sanitize   runs a representative set of them under compute-sanitizer
-# make asan       runs the CPU tests with AddressSanitizer and UBSan
-# make lint       runs clang-format, clang-tidy, ruff and mypy
+# make demo          builds, then runs, checks and times a quantised layer on the best device here
+# make test          runs every test that this machine can
+# make test-gpu      runs the GPU tests alone, and fails without a GPU
+# make sanitize      runs a representative set of them under compute-sanitizer
+# make asan          runs the CPU tests with AddressSanitizer and UBSan
+# make test-vllm     tests the plugin in a vLLM engine on the CPU, in an environment of its own
+# make test-install  installs from a wheel, an sdist and git, and runs the demo from each
+# make lint          runs clang-format, clang-tidy, ruff and mypy
 #
 # The first of these to run installs what they need into VENV. To use an environment that already
 # has it, set PYTHON instead. CMAKE_ARGS and PYTEST_ARGS are passed on.
@@ -27,7 +28,7 @@ PYTEST = $(PYTHON) -m pytest -q $(PYTEST_ARGS)
 CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build configure demo test test-cpp test-gpu test-vllm sanitize asan lint clean
+.PHONY: build configure demo test test-cpp test-gpu test-install test-vllm sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -97,6 +98,9 @@ asan: $(ENVIRONMENT)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 		$(PYTEST) --capture=sys -o pythonpath="$(BUILD)/asan/python tests" -m 'not gpu'
+
+test-install: $(ENVIRONMENT)
+	.ci/check-install $(PYTHON)
 
 lint: configure
 	clang-format --dry-run --Werror $(CXX_FILES)

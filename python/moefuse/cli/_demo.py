@@ -4,6 +4,7 @@ import argparse
 
 from rich.console import Console
 
+from moefuse._devices import built_with_cuda
 from moefuse.bench._reference import tolerance
 from moefuse.bench._report import print_report
 from moefuse.bench._run import Job, Run
@@ -21,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         ("granite-3b", [1, 8, 64]) if device == "cpu" else ("qwen3-30b", [1, 8, 64, 512, 4096])
     )
     workload = WORKLOADS[name]
+    if not built_with_cuda():
+        print("This moefuse was built without CUDA, so it runs on the CPU only.")
     print(
         f"One MoE layer of {name} on {device}: {workload.experts} experts, "
         f"{workload.top_k} for each token, H = {workload.hidden}, I = {workload.intermediate}.\n"
