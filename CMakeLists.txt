@@ -28,8 +28,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # The quantisers are specified one rounding at a time, so the compiler may not fuse operations.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 if(MOEFUSE_SANITIZE)
+  # With more optimisation or debugging data, each CPU kernel takes many minutes to compile.
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CXX>:-g;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-O1;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 
