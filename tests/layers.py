@@ -16,6 +16,7 @@ from oracle import Expected
 
 __all__ = ["INT4_FORMATS", "Captured", "guarded", "same_bits", "weights_of"]  # Passed on.
 
+FAST_PAIRS = [("mxfp4", "fp8_token"), ("nvfp4", "fp8_token"), ("mxint4", "fp8_token")]
 QUANTIZED_PAIRS = [
     ("fp8_tensor", "fp8_tensor"),
     ("fp8_tensor", "fp8_token"),
@@ -25,6 +26,7 @@ QUANTIZED_PAIRS = [
     ("nvfp4", "nvfp4"),
     ("mxfp4", "mxfp8"),
     ("mxfp4", "mxfp4"),
+    *FAST_PAIRS,
 ]
 PAIRS = [(format, "bf16") for format in FORMATS] + QUANTIZED_PAIRS
 # One of each kind of kernel.

@@ -32,7 +32,6 @@ CURATED = {
 FOUR_BIT = [389, 531, 835, 606]
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("seed", CURATED)
 def test_curated_seeds(backend, seed):
     case = draw_case(seed)

@@ -18,7 +18,8 @@ from layers import (
     run_poisoned,
     same_bits,
 )
-from oracle import ACTIVATIONS, TOLERANCE, Expected
+from moefuse.fuzz._oracle import ACTIVATIONS
+from oracle import TOLERANCE, Expected
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -38,7 +39,6 @@ def test_every_tactic_on_a_long_batch(backend):
     check_every_tactic(layer, arguments, *random_input(layer, 4097))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_every_tactic_on_ragged_sizes_with_biases(backend, pair):
     arguments = random_layer(backend, *pair, experts=3, hidden=336, intermediate=144, bias=True)

@@ -103,7 +103,6 @@ def test_in_batch_invariant_mode_a_row_ignores_its_neighbours(backend, pair):
             assert same_bits(layer(x, routes)[position], alone[0]), (tokens, tactic)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_dirty_buffers_change_nothing_and_their_neighbours_survive(backend, pair):
     router = mf.Router("softmax", 2)

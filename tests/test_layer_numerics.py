@@ -18,7 +18,8 @@ from layers import (
     run_poisoned,
     same_bits,
 )
-from oracle import Expected, decode
+from moefuse.fuzz._oracle import decode
+from oracle import Expected
 
 
 @pytest.mark.parametrize("pair", QUANTIZED_PAIRS, ids="-".join)
@@ -130,7 +131,18 @@ def every_code(case, device):
 
 
 @pytest.mark.parametrize(
-    "case", ["mxfp4", "mxfp4-tiny", "mxfp4-huge", "mxfp4-extreme", "mxfp8", "nvfp4", "mxint4", "int4", "fp8_tensor"]
+    "case",
+    [
+        "mxfp4",
+        "mxfp4-tiny",
+        "mxfp4-huge",
+        "mxfp4-extreme",
+        "mxfp8",
+        "nvfp4",
+        "mxint4",
+        "int4",
+        "fp8_tensor",
+    ],
 )
 @pytest.mark.parametrize("position", ["w1", "w2"])
 def test_every_code_decodes_exactly(backend, case, position):
@@ -184,7 +196,9 @@ def test_slots_are_summed_in_fp32_and_rounded_once(backend):
     assert (layer(torch.ones_like(eye[0, :1]), routes) == 262).all()
 
 
-@pytest.mark.parametrize("pair", [pair for pair in PAIRS if "fp8_" in pair[1]], ids="-".join)
+@pytest.mark.parametrize(
+    "pair", [pair for pair in PAIRS if all("fp8_" in each for each in pair)], ids="-".join
+)
 def test_long_fp8_sums_are_promoted_to_fp32(backend, pair):
     """Terms of one sign show an accumulator that truncates, and signed terms would hide it."""
     random = Random(backend.device, 0)

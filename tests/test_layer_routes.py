@@ -70,7 +70,6 @@ def test_garbage_rows_do_not_reach_their_neighbours(backend, pair, tokens):
         assert got[-3].isnan().all() if ids_are_valid else not got[-3:].any()
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_empty_slots_are_skipped_and_ids_out_of_range_reach_nothing(
@@ -93,7 +92,6 @@ def test_empty_slots_are_skipped_and_ids_out_of_range_reach_nothing(
             expected.check(run_poisoned(layer, x, routes))
 
 
-@pytest.mark.sanitize
 def test_an_expert_named_twice_counts_twice(backend):
     arguments = random_layer(backend, experts=144, hidden=64, intermediate=32)
     layer = mf.MoE(**arguments)
@@ -198,7 +196,6 @@ def test_constants_of_the_other_activations(backend, activation):
     check_layer(random_layer(backend, activation=activation))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("renormalize", [True, False])
 def test_the_routed_scale_leaves_shared_experts_alone(backend, renormalize):
     router = mf.Router("deepseek_v3", 2, scale=2.5, renormalize=renormalize)
@@ -229,7 +226,6 @@ def test_hash_routing_advances_with_the_slice(backend):
             layer(x, logits, input_ids=input_ids + 10)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("pair", SOME_PAIRS, ids="-".join)
 @pytest.mark.parametrize("weight_on_input", [False, True])
 @pytest.mark.parametrize("tokens", [5, 150])

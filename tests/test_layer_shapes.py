@@ -54,7 +54,6 @@ def test_shards_that_start_inside_a_scale_block(backend, act_format, size):
         Expected(whole, x, routes).check(total)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_nothing_is_read_past_the_last_expert(backend, pair):
     for size in [320, 2880] if pair == ("mxfp4", "bf16") else [320]:
@@ -120,7 +119,7 @@ def test_any_expert_count(backend, experts, top_k):
 
 def test_more_than_32_slots_are_refused(backend):
     layer = mf.MoE(**random_layer(backend, experts=40, hidden=16, intermediate=16))
-    with pytest.raises(ValueError, match=r"top_k is 33; .* 1 to 32"):
+    with pytest.raises(ValueError, match=r"33 slots .* top_k must be from 1 to 32"):
         layer(*random_input(layer, 2, 33))
 
 

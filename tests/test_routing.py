@@ -153,6 +153,27 @@ def test_ties_across_lanes_groups_and_signed_zeros(device):
     assert grouped(logits).ids.tolist() == [[1, 33, 0, 2]]
 
 
+@pytest.mark.parametrize(
+    ("method", "experts", "top_k", "groups"),
+    [
+        ("deepseek_v3", 256, 8, {"n_group": 8, "topk_group": 4}),
+        ("deepseek_v3", 96, 32, {"n_group": 3, "topk_group": 1}),
+        ("deepseek_v3", 512, 22, {}),
+        ("sqrt_softplus", 1000, 6, {}),
+        ("topk_sigmoid", 65, 32, {}),
+    ],
+)
+def test_a_token_routes_alike_in_short_and_long_batches(method, experts, top_k, groups, device):
+    torch.manual_seed(0)
+    bias = None if method == "topk_sigmoid" else torch.randn(experts, device=device).round() / 8
+    router = mf.Router(method, top_k, bias=bias, **groups)
+    logits = torch.randn(300, experts, device=device)
+    logits[::2] = logits[::2].round()  # Ties.
+    logits[0], logits[1, ::3], logits[2, 5:], logits[3] = 0, math.inf, -math.inf, math.nan
+    for short, long in zip(router(logits[:50]), router(logits), strict=True):
+        torch.testing.assert_close(short, long[:50], rtol=0, atol=0, equal_nan=True)
+
+
 def test_bias_affects_only_the_choice(device):
     bias = torch.zeros(32, device=device)
     bias[5], bias[9] = 3, 1

@@ -75,6 +75,7 @@ struct LayerOptions {
   bool weight_on_input = false;
 
   ActFormat act_format = ActFormat::kAuto;
+  bool allow_requantize = false;    // A GPU may round four-bit weights to FP8 for kFp8Token.
   std::optional<int> slice_tokens;  // Unset keeps the workspace under 4 GB; 0 means one pass.
   std::vector<ChunkEntry> chunk_table;
   bool batch_invariant = false;

@@ -64,6 +64,7 @@ class MoE:
         shared_experts: int = 0,
         weight_on_input: bool = False,
         act_format: str = "auto",
+        allow_requantize: bool = False,
         x_scale: Scale = None,
         h_scale: Scale = None,
         slice_tokens: int | None = None,
@@ -75,6 +76,7 @@ class MoE:
         require_type("router", router, Router, optional=True)
         require_type("weight_on_input", weight_on_input, bool)
         require_type("act_format", act_format, str)
+        require_type("allow_requantize", allow_requantize, bool)
         require_type("batch_invariant", batch_invariant, bool)
         require_type("backend", backend, str, optional=True)
         if not isinstance(activation, Activation):
@@ -92,6 +94,7 @@ class MoE:
             "shared_experts": as_int("shared_experts", shared_experts),
             "weight_on_input": weight_on_input,
             "act_format": act_format,
+            "allow_requantize": allow_requantize,
             "slice_tokens": as_int_or_none("slice_tokens", slice_tokens),
             "chunk_table": convert.chunk_table_to_native(chunk_table),
             "batch_invariant": batch_invariant,
@@ -210,15 +213,13 @@ class MoE:
         # A decode step runs this once for each layer, so it is kept flat.
         native_x = to_native(x, "x")
         shape = x.shape
-        tokens = shape[:-1].numel()
         if len(shape) > 3 and isinstance(x, torch.Tensor):
-            native_x = native_x.view(tokens, shape[-1])
-        logits = ids = weights = top_k = None
+            native_x = native_x.flatten(0, -2)
+        logits = ids = weights = None
         if isinstance(routing, Routes):
             ids, weights = routes_to_native(routing)
             ids = ids.contiguous()
             weights = None if weights is None else weights.contiguous()
-            top_k = ids.shape[-1] if ids.ndim else 1
         elif isinstance(routing, torch.Tensor):
             logits = routing.contiguous()
         else:
@@ -228,24 +229,24 @@ class MoE:
             input_ids = dense(input_ids)
 
         device = self._device
-        dtype = x.dtype if finalize and isinstance(x, torch.Tensor) else torch.bfloat16
         pair_weights = pair_rows = None
         if not finalize:
+            tokens = shape[:-1].numel()
+            top_k = ids.shape[-1] if ids is not None and ids.ndim else None
             slots = (top_k or (self._router.top_k if self._router else 0)) + self.shared_experts
             shape = torch.Size((tokens * slots, self.hidden_size))
             pair_weights = torch.empty((tokens, slots), dtype=torch.float32, device=device)
             pair_rows = torch.empty(tokens * slots, dtype=torch.int32, device=device)
-        if out is None:
+        if out is None and finalize and native_x is x:
+            out = torch.empty_like(native_x)
+        elif out is None:
+            dtype = x.dtype if finalize and isinstance(x, torch.Tensor) else torch.bfloat16
             out = torch.empty(shape, dtype=dtype, device=device)
         elif isinstance(out, torch.Tensor) and out.shape != shape:
             raise ValueError(f"out has shape {list(out.shape)}; it must be {list(shape)}")
-        handle = self._handle
-        if workspace is None:
-            size = _workspace_size(handle, tokens, top_k) if top_k or self._router else 0
-            workspace = torch.empty(size, dtype=torch.uint8, device=device)
 
         # fmt: off
-        _run(handle, out, workspace, native_x, logits, input_ids, ids, weights,
+        _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
              pair_weights, pair_rows)
         # fmt: on
         if pair_weights is None or pair_rows is None:

@@ -27,6 +27,7 @@ struct LayerSpec {
   ActivationKind activation = ActivationKind::kSwiglu;
   std::vector<ActivationParams> activation_params;  // One for each stored expert.
   ActFormat act_format = ActFormat::kBf16;          // Never kAuto.
+  bool allow_requantize = false;
   bool weight_on_input = false;
   bool batch_invariant = false;
   Allocator allocate;

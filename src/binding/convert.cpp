@@ -102,6 +102,17 @@ Allocator to_allocator(ffi::Function allocate) {
   };
 }
 
+ffi::Tensor temporary(std::size_t bytes, Device device) {
+  const auto size = static_cast<std::int64_t>(bytes);
+  const DLDevice where{device.type == DeviceType::kCpu ? kDLCPU : kDLCUDA, device.index};
+  try {
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {&size, 1}, {kDLUInt, 8, 1}, where);
+  } catch (const ffi::Error& error) {
+    if (error.kind() != "MemoryError") throw;
+    throw ffi::Error("OutOfMemoryError", error.message(), "");
+  }
+}
+
 void rethrow_for_python() {
   try {
     throw;

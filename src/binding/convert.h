@@ -44,6 +44,10 @@ Stream current_stream(Device device);
 // Takes memory from torch, through _native.allocate.
 Allocator to_allocator(ffi::Function allocate);
 
+// Bytes from torch for the length of one call, which must have a tensor argument. It is several
+// microseconds faster than the allocator above.
+ffi::Tensor temporary(std::size_t bytes, Device device);
+
 // Keeps a C++ object alive for Python, which sees an opaque value.
 class HandleObj : public ffi::Object {
  public:

@@ -44,6 +44,7 @@ LayerOptions to_options(const Record& record) {
                        .shared_experts = field<int>(record, "shared_experts"),
                        .weight_on_input = field<bool>(record, "weight_on_input"),
                        .act_format = parse_act_format(field<std::string>(record, "act_format")),
+                       .allow_requantize = field<bool>(record, "allow_requantize"),
                        .slice_tokens = to_optional<int>(record["slice_tokens"]),
                        .batch_invariant = field<bool>(record, "batch_invariant"),
                        .backend = field<std::string>(record, "backend"),
@@ -99,19 +100,34 @@ Record layer_info(Handle handle) {
           {"borrows_w2", layer.borrows_weights(2)}};
 }
 
+// Leaves it to run() to name what is wrong with the call.
+std::size_t workspace_size_of(const MoE& layer, const Call& call) {
+  const bool routed = call.routes.ids.rank > 0;
+  const TensorView& rows = routed ? call.routes.ids : call.logits;
+  if (rows.rank == 0 || (routed && (rows.shape[1] < 1 || rows.shape[1] > kMaxTopK))) return 0;
+  return layer.workspace_size(rows.shape[0],
+                              routed ? std::optional<int>(rows.shape[1]) : std::nullopt);
+}
+
 void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                ffi::AnyView logits, ffi::AnyView input_ids, ffi::AnyView ids, ffi::AnyView weights,
                ffi::AnyView pair_weights, ffi::AnyView pair_rows) {
   const MoE& layer = layer_of(handle);
-  layer.run({.x = to_quantized(x, "x"),
-             .logits = to_rows(logits, "logits"),
-             .input_ids = to_view(input_ids, "input_ids"),
-             .routes = {to_rows(ids, "routes.ids"), to_rows(weights, "routes.weights")},
-             .out = to_rows(out, "out"),
-             .workspace = to_view(workspace, "workspace"),
-             .stream = current_stream(layer.info().device),
-             .pair_weights = to_view(pair_weights, "pair_weights"),
-             .pair_rows = to_view(pair_rows, "pair_rows")});
+  Call call{.x = to_quantized(x, "x"),
+            .logits = to_rows(logits, "logits"),
+            .input_ids = to_view(input_ids, "input_ids"),
+            .routes = {to_rows(ids, "routes.ids"), to_rows(weights, "routes.weights")},
+            .out = to_rows(out, "out"),
+            .workspace = to_view(workspace, "workspace"),
+            .stream = current_stream(layer.info().device),
+            .pair_weights = to_view(pair_weights, "pair_weights"),
+            .pair_rows = to_view(pair_rows, "pair_rows")};
+  ffi::Tensor scratch;
+  if (workspace == nullptr) {
+    scratch = temporary(workspace_size_of(layer, call), layer.info().device);
+    call.workspace = to_view(scratch, "workspace");
+  }
+  layer.run(call);
 }
 
 std::int64_t layer_workspace_size(Handle layer, std::int64_t tokens, ffi::AnyView top_k) {

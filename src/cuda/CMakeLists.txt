@@ -15,7 +15,7 @@ foreach(entry IN LISTS policies)
   file(CONFIGURE OUTPUT "${source}" CONTENT [[
 #include "cuda/hopper/kernel.cuh"
 namespace moefuse::cuda::hopper {
-template KernelPointer kernel_of<@policy@>();
+template KernelPointer kernel_of<@policy@>(bool);
 }
 ]] @ONLY)
   list(APPEND hopper_kernels "${source}")

@@ -1,6 +1,6 @@
 // A pass on the GPU is one chain of kernels:
 //
-//   [stage x]  sort  GEMM1  [stage h]  GEMM2  combine
+//   [sort]  [stage x]  GEMM1  [stage h]  GEMM2  combine
 #include "cuda/backend.h"
 
 #include <array>
@@ -113,18 +113,23 @@ class GpuBackend final : public Backend {
 
     Gemm gemm;
     gemm.routes = pass.routes;
+    const Sorter sorter = planner_.sorter(tokens, pass.routes.top_k, pass.tactic);
+    if (sorter == Sorter::kKernel) gemm.tiles = space.tiles;
+    gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
+    gemm.tiles.capacity = sorter == Sorter::kNobody ? pairs
+                                                    : tile_capacity(pairs, spec_.stored_experts(),
+                                                                    pass.tactic.tile_tokens);
+    if (sorter == Sorter::kKernel) {
+      gemm.ticket = space.tickets;
+      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets}, queue);
+    } else if (sorter == Sorter::kEveryBlock) {
+      gemm.tiles.unsorted_pairs = pairs;
+    }
+
     gemm.input = input_of_gemm1(pass, space.x, queue);
     gemm.input.pairs_per_row = pass.routes.slots();
     gemm.input.weighted = spec_.weight_on_input;
-    gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
-    gemm.tiles.capacity = pairs;
-    if (needs_sort(tokens, pass.tactic)) {
-      gemm.tiles = space.tiles;
-      gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
-      gemm.tiles.capacity = tile_capacity(pairs, spec_.stored_experts(), pass.tactic.tile_tokens);
-      gemm.ticket = space.tickets;
-      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets}, queue);
-    }
+    gemm.routes_are_ready = gemm.input.rows == space.x.rows;
     gemm.output = output_of_gemm1(pass.tactic, space);
     multiply(0, gemm, pass, queue);
 
@@ -230,7 +235,9 @@ class GpuBackend final : public Backend {
       input.tensor_scale = x.tensor_scale;
       return input;
     }
-    stage_rows({x, spec_.act_format, static_scale(0), staged.rows, staged.scales}, queue);
+    stage_rows({x, spec_.act_format, static_scale(0), staged.rows, staged.scales, RowRole::kTokens,
+                pass.routes},
+               queue);
     return staged_input(0, staged, quantised ? x.tensor_scale : static_scale(0));
   }
 
@@ -257,9 +264,9 @@ class GpuBackend final : public Backend {
                      .columns = spec_.intermediate,
                      .data = space.h_values,
                      .stored_rows = pairs};
-      stage_rows(
-          {h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales, true, pass.routes},
-          queue);
+      stage_rows({h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales,
+                  RowRole::kPairs, pass.routes},
+                 queue);
     }
     return staged_input(1, space.h, static_scale(1));
   }
@@ -269,8 +276,8 @@ class GpuBackend final : public Backend {
     gemm.weights = weights_[which].view();
     const int tiles = planner_.expected_tiles(pass.x.rows, pass.routes.top_k, tactic.tile_tokens);
     if (tactic.kernel == Kernel::kWgmma) {
-      // Measured: with wider tiles, BF16 weights load more slowly when marked for eviction.
-      gemm.evicts_weights = gemm.weights.policy != PolicyId::kBf16Rows || pass.x.rows <= 128;
+      // Measured: in large batches, weights read in place load more slowly if marked for eviction.
+      gemm.evicts_weights = is_packed(gemm.weights.policy) || pass.x.rows <= 128;
       hopper::launch_gemm(gemm, maps_[which], tiles, limits_, queue);
     } else {
       portable::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles,

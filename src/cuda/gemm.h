@@ -3,6 +3,7 @@
 //   output[pair] = activation(weights[expert] * input[row of the pair] * scales + bias)
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/codecs/policy.h"
@@ -128,6 +129,13 @@ struct GpuLimits {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   int shared_bytes_per_multiprocessor = 0;
+
+  // The most that each of `blocks` blocks on one multiprocessor can have.
+  [[nodiscard]] int shared_bytes_for(int blocks) const {
+    constexpr int kReservedByDriver = 1024;
+    return std::min(shared_bytes_per_block,
+                    shared_bytes_per_multiprocessor / blocks - kReservedByDriver);
+  }
 };
 
 }  // namespace moefuse::cuda

@@ -15,52 +15,68 @@ struct Sources {
   bool channel_scales;
 };
 
-// Calls visit(row, block, scale byte) for an expert's E8M0 scales, shared among the threads.
+// A scale's magnitude, and where its codes are.
+struct ScaleBlock {
+  float scale;
+  const std::uint32_t* words;
+  int count;
+  std::uint32_t magnitude_bits;
+
+  [[nodiscard]] __device__ bool is_zero() const {
+    std::uint32_t bits = 0;
+    for (int i = 0; i < count; ++i) bits |= words[i];
+    return (bits & magnitude_bits) == 0;
+  }
+};
+
+// Calls visit(block) for those of an expert's four-bit matrix, shared among the threads.
 template <typename Visit>
-__device__ void for_each_scale(const Matrix& matrix, int expert, const Visit& visit) {
+__device__ void for_each_block(const Matrix& matrix, int expert, const Visit& visit) {
+  const int count = matrix.block_columns / 8;
   for (int row = threadIdx.x / 32; row < matrix.rows; row += kThreads / 32) {
-    const auto* scales =
-        static_cast<const std::uint8_t*>(matrix.scale) + matrix.scale_index(expert, row, 0);
-    for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) visit(row, i, scales[i]);
+    const auto* words = reinterpret_cast<const std::uint32_t*>(matrix.row_data(expert, row));
+    const std::int64_t first = matrix.scale_index(expert, row, 0);
+    for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) {
+      visit(ScaleBlock{fabsf(load_float(matrix.scale, matrix.scale_dtype, first + i)),
+                       words + i * count, count,
+                       matrix.element == Element::kE2M1 ? 0x77777777U : ~0U});
+    }
   }
 }
 
-// Of those that are not NaN. The whole block calls it.
-__device__ int largest_scale_byte(const Matrix& matrix, int expert) {
-  __shared__ int largest;
+// The whole block calls it.
+template <typename Policy>
+__device__ float gain_of(const Matrix& matrix, int expert) {
+  if constexpr (!Policy::kGainNeedsScales) return Policy::gain(0);
+  __shared__ std::uint32_t largest;
   if (threadIdx.x == 0) largest = 0;
   __syncthreads();
-  int mine = 0;
-  for_each_scale(matrix, expert, [&](int, int, int byte) {
-    if (byte != 0xFF) mine = max(mine, byte);
+  float mine = 0;
+  for_each_block(matrix, expert, [&](const ScaleBlock& block) {
+    if (block.scale > mine && isfinite(block.scale) && !block.is_zero()) mine = block.scale;
   });
-  atomicMax(&largest, mine);
+  atomicMax(&largest, bits_of(mine));
   __syncthreads();
-  return largest;
+  return Policy::gain(float_from_bits(largest));
 }
 
 // One block for each expert.
-__global__ void span_kernel(const __grid_constant__ Matrix matrix, unsigned* first_unpackable) {
-  const int largest = largest_scale_byte(matrix, blockIdx.x);
-  if (Mxfp4::gain(largest) == 1.0F) return;
-  for_each_scale(matrix, blockIdx.x, [&](int row, int block, int byte) {
-    if (byte >= largest - Mxfp4::kMaxSpan) return;
-    for (int i = 0; i < kSlabDepth; ++i) {
-      if (matrix.code(blockIdx.x, row, block * kSlabDepth + i) != 0)
-        atomicMin(first_unpackable, blockIdx.x);
-    }
+template <typename Codec>
+__global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned* first_inexact) {
+  const float gain = gain_of<Codec>(matrix, blockIdx.x);
+  bool exact = true;
+  for_each_block(matrix, blockIdx.x, [&](const ScaleBlock& block) {
+    exact = exact && (Codec::keeps(block.scale, gain) || block.is_zero());
   });
+  if (!exact) atomicMin(first_inexact, blockIdx.x);
 }
 
 // One block for each expert and half. Leaves the codec's gain in expert_scales.
 template <typename Policy>
 __global__ void gain_kernel(const __grid_constant__ GemmWeights target,
                             const __grid_constant__ Sources sources) {
-  const int largest = Policy::kGainNeedsScales
-                          ? largest_scale_byte(sources.weights[blockIdx.x % 2], blockIdx.x / 2)
-                          : 0;
-  if (threadIdx.x == 0)
-    const_cast<float*>(target.expert_scales)[blockIdx.x] = Policy::gain(largest);
+  const float gain = gain_of<Policy>(sources.weights[blockIdx.x % 2], blockIdx.x / 2);
+  if (threadIdx.x == 0) const_cast<float*>(target.expert_scales)[blockIdx.x] = gain;
 }
 
 // One block for each unit of each expert.
@@ -75,7 +91,7 @@ __global__ void pack_kernel(const __grid_constant__ GemmWeights target,
   for (int i = threadIdx.x; i < target.row_stride[0] / 4; i += kThreads) {
     const ChunkSource source =
         chunk_source(sources.weights, target.gated, target.expert_scales + 2 * expert,
-                     target.layout, expert, unit, i / chunk_words);
+                     target.layout, expert, unit, i / chunk_words * kChunkDepth<Codec>);
     words[i] = chunk_word<Codec>(source, i % chunk_words);
   }
 }
@@ -129,16 +145,21 @@ void pack(const GemmWeights& target, const Projection& first, const Projection& 
   launch("writing scale tables", tables_kernel, halves, queue, target, sources);
 }
 
-int find_unpackable_expert(const Matrix& mxfp4, int* scratch, Stream stream) {
-  const auto cuda_stream = static_cast<cudaStream_t>(stream);
-  check(cudaMemsetAsync(scratch, 0xFF, sizeof(int), cuda_stream), "clearing a flag");
-  launch("checking scales", span_kernel, {static_cast<unsigned>(mxfp4.experts), kThreads}, {stream},
-         mxfp4, reinterpret_cast<unsigned*>(scratch));
-  int expert = -1;
-  check(cudaMemcpyAsync(&expert, scratch, sizeof expert, cudaMemcpyDeviceToHost, cuda_stream),
-        "reading a flag");
-  check(cudaStreamSynchronize(cuda_stream), "checking scales");
-  return expert;
+int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream) {
+  return with_policy(policy, [&]<typename Policy>(Policy) {
+    int expert = -1;
+    if constexpr (Policy::kGainNeedsScales) {
+      const auto queue = static_cast<cudaStream_t>(stream);
+      check(cudaMemsetAsync(scratch, 0xFF, sizeof(int), queue), "clearing a flag");
+      launch("checking scales", exactness_kernel<Policy>,
+             {static_cast<unsigned>(matrix.experts), kThreads}, {stream}, matrix,
+             reinterpret_cast<unsigned*>(scratch));
+      check(cudaMemcpyAsync(&expert, scratch, sizeof expert, cudaMemcpyDeviceToHost, queue),
+            "reading a flag");
+      check(cudaStreamSynchronize(queue), "checking scales");
+    }
+    return expert;
+  });
 }
 
 }  // namespace moefuse::cuda

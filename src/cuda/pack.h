@@ -10,8 +10,8 @@ namespace moefuse::cuda {
 void pack(const GemmWeights& target, const Projection& first, const Projection& second,
           Stream stream);
 
-// The first expert whose MXFP4 scales pack() could not keep exactly, or -1. Waits for the stream.
+// The first expert with a scale that the policy cannot keep exactly, or -1. Waits for the stream.
 // `scratch` is on the device.
-int find_unpackable_expert(const Matrix& mxfp4, int* scratch, Stream stream);
+int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream);
 
 }  // namespace moefuse::cuda

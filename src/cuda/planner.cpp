@@ -37,6 +37,19 @@ int Planner::expected_tiles(int tokens, int top_k, int tile_tokens) const {
       1, static_cast<int>(std::lround(routed)) + shared_experts_ * ceil_div(tokens, tile_tokens));
 }
 
+// Only the sort kernel clears the counters that long GEMMs balance their last tasks with.
+Sorter Planner::sorter(int tokens, int top_k, const Tactic& tactic) const {
+  constexpr std::int64_t kMostBytes = 400'000'000;
+  if (tactic.kernel != Kernel::kMma) return Sorter::kKernel;
+  if (tokens == 1) return Sorter::kNobody;
+  const std::int64_t expert_bytes = gemms_[0].expert_stride[0];
+  const bool is_short =
+      tactic.tile_tokens <= portable::kGroupTokens &&
+      std::int64_t{tokens} * (top_k + shared_experts_) <= portable::kThreads &&
+      expected_tiles(tokens, top_k, tactic.tile_tokens) * expert_bytes <= kMostBytes;
+  return is_short ? Sorter::kEveryBlock : Sorter::kKernel;
+}
+
 portable::Geometry Planner::mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
                                          int split) const {
   const bool quantizes = portable::quantizes_input(weights, act_format_, tokens, tile_tokens);
@@ -78,6 +91,18 @@ int Planner::best_split(const GemmWeights& weights, int tokens, int tile_tokens,
   return best;
 }
 
+// `load` is the mean of an expert's rows. Their standard deviation is about its root.
+int Planner::wgmma_width(double load) const {
+  const double rows = load + std::sqrt(load);
+  if (rows <= hopper::kNarrowTileTokens && hopper::has_narrow_kernel(gemms_[0].policy) &&
+      hopper::has_narrow_kernel(gemms_[1].policy)) {
+    return hopper::kNarrowTileTokens;
+  }
+  // Pairs would turn three tiles into four.
+  const int tiles = static_cast<int>(std::ceil(rows / widest_));
+  return can_pair() && tiles > 1 && tiles != 3 ? 2 * widest_ : widest_;
+}
+
 Tactic Planner::wgmma_tactic(const PassShape& shape, int width) const {
   return {Kernel::kWgmma,
           capped(shape, std::min(width, round_up(shape.tokens, hopper::kWidthStep)))};
@@ -100,7 +125,7 @@ Tactic Planner::mma_tactic(const PassShape& shape, int width) const {
 Tactic Planner::choose(const PassShape& shape) const {
   const double load = static_cast<double>(shape.tokens) * shape.top_k / num_experts_;
   if (widest_ > 0 && (batch_invariant_ || load > 4)) {
-    return wgmma_tactic(shape, can_pair() && load >= 1.4 * widest_ ? 2 * widest_ : widest_);
+    return wgmma_tactic(shape, wgmma_width(load));
   }
   return mma_tactic(shape, load <= 4    ? 8
                            : load <= 10 ? 16
@@ -114,7 +139,9 @@ std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
     if (std::ranges::find(tactics, tactic) == tactics.end()) tactics.push_back(tactic);
   };
   if (widest_ > 0) {
-    for (const int width : {widest_, 128, 64, 32}) add(wgmma_tactic(shape, width));
+    for (const int width : {widest_, 128, 64, hopper::kNarrowTileTokens}) {
+      add(wgmma_tactic(shape, width));
+    }
     if (can_pair()) add(wgmma_tactic(shape, 2 * widest_));
     if (batch_invariant_) return tactics;
   }

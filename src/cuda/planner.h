@@ -8,10 +8,8 @@
 
 namespace moefuse::cuda {
 
-// Pairs of the same token never share an expert in practice, so one token needs no sort.
-constexpr bool needs_sort(int tokens, const Tactic& tactic) {
-  return tokens > 1 || tactic.kernel != Kernel::kMma;
-}
+// Who sorts a pass. Pairs of one token never share an expert in practice, and need no sort.
+enum class Sorter : std::uint8_t { kNobody, kEveryBlock, kKernel };
 
 class Planner {
  public:
@@ -21,10 +19,13 @@ class Planner {
   [[nodiscard]] Tactic choose(const PassShape& shape) const;
   [[nodiscard]] std::vector<Tactic> candidates(const PassShape& shape) const;
 
+  [[nodiscard]] Sorter sorter(int tokens, int top_k, const Tactic& tactic) const;
+
   // How many tiles a pass has if routing is uniform. At least one.
   [[nodiscard]] int expected_tiles(int tokens, int top_k, int tile_tokens) const;
 
  private:
+  [[nodiscard]] int wgmma_width(double load) const;
   [[nodiscard]] Tactic wgmma_tactic(const PassShape& shape, int width) const;
   [[nodiscard]] Tactic mma_tactic(const PassShape& shape, int width) const;
   [[nodiscard]] portable::Geometry mma_geometry(const GemmWeights& weights, int tokens,

@@ -32,13 +32,12 @@ __global__ void peaks_to_scales(Format format, std::uint32_t* peaks, std::int64_
 template <Element kElement>
 __global__ void convert_kernel(Matrix source, const RowLayout layout, const RowFilter filter,
                                void* out, bool to_bf16) {
-  release_successor();
   source.element = kElement;
   const auto [row, chunk] = layout.place();
   const int expert = row / source.rows;
   const int expert_row = row % source.rows;
-  wait_for_predecessor();
-  if (row >= layout.rows || chunk >= layout.chunks || filter.skips(row)) return;
+  filter.join_chain();
+  if (row >= layout.rows || filter.skips(row) || chunk >= layout.chunks) return;
 
   const int column = chunk * kChunkColumns;
   const float block_scale = source.block_scale(expert, expert_row, column);

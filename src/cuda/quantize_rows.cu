@@ -88,13 +88,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
   using Rule = Quantizer<kFormat>;
   constexpr bool kWholeRow = kFormat == Format::kFp8Channel;
   constexpr bool kHasTensorScale = kFormat == Format::kFp8Tensor || kFormat == Format::kNvfp4;
-  release_successor();
   const RowLayout& layout = job.layout;
   const auto [row, first] = layout.place();
   const int step = layout.row_threads;
   const std::int64_t row_start = std::int64_t{row} * layout.chunks;
   const int expert = kHasTensorScale ? row / job.source.rows : 0;
-  wait_for_predecessor();
+  job.filter.join_chain();
 
   // Threads without work keep going, with no chunks, because shuffles and the barrier need them.
   const bool active = row < layout.rows && !job.filter.skips(row);

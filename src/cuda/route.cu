@@ -3,53 +3,16 @@
 #include <type_traits>
 
 #include "cuda/device.h"
-#include "cuda/launch.cuh"
 #include "cuda/route.h"
+#include "cuda/route_warp.cuh"
 
 namespace moefuse::cuda {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kTokensPerBlock = 4;
-constexpr unsigned kAllLanes = ~0U;
-
-// A lane's elements of a row, as loaded. Decoding them later lets all the loads overlap.
-template <int kHeld>
-struct RawRow {
-  std::uint32_t bits[kHeld] = {};
-
-  __device__ __forceinline__ void load(const void* data, DType dtype, std::int64_t start, int count,
-                                       int lane) {
-    const auto load_from = [&](const auto* row) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        if (i * kLanes + lane < count) bits[i] = row[i * kLanes + lane];
-      }
-    };
-    if (dtype == DType::kFloat32) {
-      load_from(static_cast<const std::uint32_t*>(data) + start);
-    } else {
-      load_from(static_cast<const std::uint16_t*>(data) + start);
-    }
-  }
-
-  __device__ __forceinline__ float decode(DType dtype, int i) const {
-    float half = 0;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(static_cast<std::uint16_t>(bits[i])));
-    const float wide = float_from_bits(bits[i] << (dtype == DType::kBFloat16 ? 16 : 0));
-    return dtype == DType::kFloat16 ? half : wide;
-  }
-};
-
-__device__ __forceinline__ float warp_sum(float value) {
-#pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
-}
 
 __device__ __forceinline__ float warp_max(float value) {
-  const std::uint32_t rank = __reduce_max_sync(kAllLanes, rank_of(value));
-  return float_from_bits((rank >> 31) != 0 ? rank & 0x7FFFFFFFU : ~rank);  // Undoes rank_of().
+  return key_of(__reduce_max_sync(kAllLanes, rank_of(value)));
 }
 
 // Logits past the row's end are -infinity.
@@ -174,7 +137,7 @@ __device__ __forceinline__ int rank_and_select(const RoutingJob& job, std::int64
     const auto add_scores = [&](Score score) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        keys[i] = score_of(score, keys[i], row) + bias.decode(rule.bias_dtype, i);
+        keys[i] = __fadd_rn(score_of(score, keys[i], row), bias.decode(rule.bias_dtype, i));
       }
     };
     // A constant score keeps each case's code short and in one place.
@@ -215,9 +178,19 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) route_kernel(const Ro
   if (has_slot) store_route(job, token, lane, id, final_weight(job.rule, score, sum));
 }
 
+bool suits_blocks(const RoutingJob& job) {
+  const RoutingRule& rule = job.rule;
+  return job.tokens <= 128 && rule.num_experts > 64 && rule.num_experts <= kMostBlockExperts &&
+         rule.table == nullptr && !is_softmax(rule.score) &&
+         (rule.groups == 1 || rule.groups * kLanes == rule.num_experts);
+}
+
 }  // namespace
 
 void route(const RoutingJob& job, int device, Stream stream) {
+  const DeviceGuard guard(device);
+  const Queue queue{stream, device_properties(device).compute_capability == 90};
+  if (suits_blocks(job)) return route_by_blocks(job, queue);
   const int held = job.rule.table != nullptr ? 1 : ceil_div(job.rule.num_experts, kLanes);
   auto* const kernel = held <= 2    ? route_kernel<2>
                        : held <= 4  ? route_kernel<4>
@@ -225,10 +198,8 @@ void route(const RoutingJob& job, int device, Stream stream) {
                        : held <= 16 ? route_kernel<16>
                        : held <= 32 ? route_kernel<32>
                                     : route_kernel<64>;
-  const DeviceGuard guard(device);
   const Grid grid{ceil_div<unsigned>(job.tokens, kTokensPerBlock), kTokensPerBlock * kLanes};
-  launch("routing", kernel, grid, {stream, device_properties(device).compute_capability == 90},
-         job);
+  launch("routing", kernel, grid, queue, job);
 }
 
 }  // namespace moefuse::cuda

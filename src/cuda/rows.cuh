@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
+#include "cuda/stage_rows.h"
 #include "formats/quantizers.h"
 #include "formats/route_table.h"
 
@@ -17,13 +18,28 @@ struct Chunk {
   float values[kChunkColumns];
 };
 
-// Leaves out the rows that stand for pairs without a local expert.
+// What the rows are to a layer. Those that no local expert reads may be left out.
 struct RowFilter {
-  bool enabled = false;
+  RowRole role = RowRole::kNone;
   RouteTable routes;
 
+  // GEMM1 takes its start for the end of whatever precedes the tokens' kernel.
+  __device__ void join_chain() const {
+    if (role != RowRole::kTokens) release_successor();
+    wait_for_predecessor();
+    release_successor();
+  }
+
+  // The whole warp calls it, with one row.
   __device__ bool skips(int row) const {
-    return enabled && routes.local_expert(row / routes.slots(), row % routes.slots()) < 0;
+    if (role == RowRole::kPairs) {
+      return routes.local_expert(row / routes.slots(), row % routes.slots()) < 0;
+    }
+    const bool often_absent = routes.routed_experts < routes.num_experts &&
+                              routes.top_k * routes.routed_experts < 2 * routes.num_experts;
+    if (role == RowRole::kNone || routes.shared_experts > 0 || !often_absent) return false;
+    const int slot = threadIdx.x % kChunkWarp;
+    return !__any_sync(~0U, slot < routes.top_k && routes.local_expert(row, slot) >= 0);
   }
 };
 
@@ -129,7 +145,7 @@ __device__ __forceinline__ std::int64_t tile_index(const QuantizeJob& job, int r
          chunk * kChunkColumns / job.block_columns;
 }
 
-// Each of these is one kernel, which releases its successor and then waits for its predecessor.
+// Each of these is one kernel.
 
 // Scales that span rows (a computed tensor scale, or blocks of more than one row) must already
 // hold their peaks, and are left alone. A `scale` given with fp8_tensor takes each row's

@@ -8,10 +8,9 @@ namespace {
 // Copies E4M3 codes, and folds the tensor scale into one FP32 multiplier for each block.
 __global__ void copy_codes(const Matrix source, const RowLayout layout, const RowFilter filter,
                            int block_chunks, uint2* codes, float* scales) {
-  release_successor();
   const auto [row, chunk] = layout.place();
-  wait_for_predecessor();
-  if (row >= layout.rows || chunk >= layout.chunks || filter.skips(row)) return;
+  filter.join_chain();
+  if (row >= layout.rows || filter.skips(row) || chunk >= layout.chunks) return;
   const uint2 chunk_codes = reinterpret_cast<const uint2*>(source.row_data(0, row))[chunk];
   if (chunk % block_chunks == 0) {
     scales[std::int64_t{row} * ceil_div(layout.chunks, block_chunks) + chunk / block_chunks] =
@@ -23,7 +22,7 @@ __global__ void copy_codes(const Matrix source, const RowLayout layout, const Ro
 }  // namespace
 
 void stage_rows(const StageRows& job, const Queue& queue) {
-  const RowFilter filter{job.skip_absent_pairs, job.routes};
+  const RowFilter filter{job.role, job.routes};
   const Format format = stored_as(job.format);
   const int block_columns = block_columns_of(format, job.source.columns);
   const bool has_values = bits_per_element(job.source.element) >= 16;

@@ -7,6 +7,8 @@
 
 namespace moefuse::cuda {
 
+enum class RowRole : std::uint8_t { kNone, kTokens, kPairs };
+
 struct StageRows {
   // Values (rounded to BF16 first, then quantised to `format`), or codes already in `format`.
   Matrix source;
@@ -21,12 +23,12 @@ struct StageRows {
   void* out = nullptr;
   float* scales = nullptr;
 
-  // If set, rows are pairs, and those without a local expert are neither read nor written.
-  bool skip_absent_pairs = false;
+  // Rows without a local expert need be neither read nor written.
+  RowRole role = RowRole::kNone;
   RouteTable routes;
 };
 
-// One kernel, which releases its successor and then waits for its predecessor.
+// One kernel, which for tokens releases its successor only once its predecessor has ended.
 void stage_rows(const StageRows& job, const Queue& queue);
 
 }  // namespace moefuse::cuda

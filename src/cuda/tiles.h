@@ -17,13 +17,14 @@ struct alignas(16) TileGroup {
   int first_tile;
 };
 
-// With 132 tasks in flight, this many tiles make the patch that they cover about square.
-inline constexpr int kMaxGroupTiles = 14;
+// With 132 blocks at work, this many tiles make the patch that they cover about square. Tiles that
+// are too wide for one block take two.
+MOEFUSE_HD constexpr int most_group_tiles(int tile_tokens) { return tile_tokens > 160 ? 7 : 14; }
 
 // The entry for tile `tile` of an expert with `rows` rows.
 MOEFUSE_HD TileGroup group_of(const TileGroup& expert, int tile, int tile_tokens) {
   const int tiles = ceil_div(expert.rows, tile_tokens);
-  const int group_tiles = ceil_div(tiles, ceil_div(tiles, kMaxGroupTiles));
+  const int group_tiles = ceil_div(tiles, ceil_div(tiles, most_group_tiles(tile_tokens)));
   const int first = tile / group_tiles * group_tiles;
   const int remaining = expert.rows - first * tile_tokens;
   const int full = group_tiles * tile_tokens;
@@ -41,10 +42,16 @@ struct Task {
 };
 
 struct TileList {
-  TileGroup* entries = nullptr;  // Null: unsorted. Pair p is row p and, if local, tile p.
+  // Null: each block sorts `unsorted_pairs`, or if that is 0, pair p is tile p where it is local.
+  TileGroup* entries = nullptr;
   int capacity = 0;
   int tile_tokens = 0;
   int* pairs = nullptr;  // The pair of each sorted row.
+  int unsorted_pairs = 0;
+
+  [[nodiscard]] MOEFUSE_HD bool is_one_token() const {
+    return entries == nullptr && unsorted_pairs == 0;
+  }
 
   // Task `index` when each tile has `parts` tasks. A group's tiles are as even as whole MMA widths
   // allow: a narrow remainder would load as many weights as a full tile and do little with them.

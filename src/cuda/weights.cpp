@@ -11,6 +11,7 @@ namespace {
 
 PolicyId policy_for(const Projection& projection, ActFormat activations) {
   const Matrix& matrix = projection.weights;
+  const bool to_fp8 = activations == ActFormat::kFp8Token;
   switch (projection.format) {
     case Format::kBf16:
       return PolicyId::kBf16Rows;
@@ -27,10 +28,11 @@ PolicyId policy_for(const Projection& projection, ActFormat activations) {
     case Format::kMxfp8:
       return PolicyId::kMxfp8;
     case Format::kNvfp4:
-      return PolicyId::kNvfp4;
+      return to_fp8 ? PolicyId::kNvfp4ToFp8 : PolicyId::kNvfp4;
     case Format::kMxfp4:
-      return PolicyId::kMxfp4;
+      return to_fp8 ? PolicyId::kMxfp4ToFp8 : PolicyId::kMxfp4;
     case Format::kMxInt4:
+      return to_fp8 ? PolicyId::kMxInt4ToFp8 : PolicyId::kMxInt4;
     case Format::kInt4:
       break;
   }
@@ -56,7 +58,8 @@ bool has_row_terms(const Projection& projection) {
 }  // namespace
 
 DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
-                             const Projection* second) {
+                             const Projection* second)
+    : may_round_(spec.allow_requantize) {
   const Projection& other = second == nullptr ? first : *second;
   const Matrix& matrix = first.weights;
   if (first.format == Format::kFp8Block) {
@@ -83,7 +86,8 @@ DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
   for (int half = 0; half < 2; ++half) {
     const Matrix& source = half == 0 ? matrix : other.weights;
     if (is_packed(view_.policy)) {
-      view_.row_stride[half] = std::int64_t{ceil_div(view_.depth, kChunkDepth)} * view_.chunk_bytes;
+      view_.row_stride[half] =
+          std::int64_t{ceil_div(input_row_bytes(view_), kChunkInputBytes)} * view_.chunk_bytes;
       view_.expert_stride[half] = view_.row_stride[half] * view_.units();
     } else {
       view_.data[half] = source.row_data(0, 0);
@@ -113,13 +117,16 @@ DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
 
 void DeviceWeights::require_packable(const char* name, const Projection& projection,
                                      Stream stream) const {
-  if (view_.policy != PolicyId::kMxfp4) return;
-  const int expert = find_unpackable_expert(projection.weights, flag_, stream);
+  const bool to_fp8 = has_fp8_operands(view_.policy);
+  if (to_fp8 && may_round_) return;
+  const int expert = find_inexact_expert(view_.policy, projection.weights, flag_, stream);
   if (expert < 0) return;
   throw UnsupportedError(
-      std::string(name) + ".scale of expert " + std::to_string(expert) + " spans more than 2^" +
-      std::to_string(Mxfp4::kMaxSpan) +
-      " over blocks that are not zero; the GPU takes that only if no scale is above 2");
+      std::string(name) + ".scale of expert " + std::to_string(expert) +
+      (to_fp8 ? " gives weights that FP8 cannot hold exactly; pass allow_requantize=True to round "
+                "them, or use act_format bf16"
+              : " spans more than 2^100 over blocks that are not zero; the GPU takes that only if "
+                "no scale is above 2"));
 }
 
 void DeviceWeights::load(const Projection& first, const Projection* second, Stream stream) {

@@ -13,7 +13,7 @@ class DeviceWeights {
   // `second` is the up projection of a gated W1, and null otherwise. Nothing is loaded yet.
   DeviceWeights(const LayerSpec& spec, const Projection& first, const Projection* second);
 
-  // Throws if load() could not keep the projection's values exactly.
+  // Throws if load() could not keep the projection's values exactly, and may not round them.
   void require_packable(const char* name, const Projection& projection, Stream stream) const;
 
   void load(const Projection& first, const Projection* second, Stream stream);
@@ -23,6 +23,7 @@ class DeviceWeights {
 
  private:
   GemmWeights view_;
+  bool may_round_;
   int* flag_ = nullptr;
   std::shared_ptr<void> memory_;
 };

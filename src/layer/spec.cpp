@@ -75,6 +75,7 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
       .activation = options.activation.kind,
       .activation_params = activation_params(options.activation, stored),
       .act_format = act_format,
+      .allow_requantize = options.allow_requantize,
       .weight_on_input = options.weight_on_input,
       .batch_invariant = options.batch_invariant,
       .allocate = options.allocate ? options.allocate : allocate_memory};

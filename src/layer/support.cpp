@@ -20,15 +20,18 @@ struct SupportRow {
 };
 
 // The support table. BF16 activations go with every format and have no rows.
-constexpr std::array<SupportRow, 8> kSupport = {{
+constexpr std::array<SupportRow, 11> kSupport = {{
     {Format::kFp8Tensor, ActFormat::kFp8Tensor, true},
     {Format::kFp8Tensor, ActFormat::kFp8Token, true},
     {Format::kFp8Channel, ActFormat::kFp8Token, true},
     {Format::kFp8Block, ActFormat::kFp8Block, true},
     {Format::kMxfp8, ActFormat::kMxfp8, false},
+    {Format::kNvfp4, ActFormat::kFp8Token, false},
     {Format::kNvfp4, ActFormat::kNvfp4, false},
+    {Format::kMxfp4, ActFormat::kFp8Token, false},
     {Format::kMxfp4, ActFormat::kMxfp8, false},
     {Format::kMxfp4, ActFormat::kMxfp4, false},
+    {Format::kMxInt4, ActFormat::kFp8Token, false},
 }};
 
 constexpr int kFirstFp8Capability = 89;

@@ -67,6 +67,7 @@ class Bench:
             expert_offset=workload.expert_offset,
             weight_on_input=workload.weight_on_input,
             act_format=case.act_format,
+            allow_requantize=True,
             x_scale=x_scale,
             h_scale=h_scale,
             backend=case.backend,

@@ -40,7 +40,7 @@ def _select(tensor: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8)[experts].view(tensor.dtype)
 
 
-def _dequantize(weights: Any, experts: torch.Tensor) -> torch.Tensor:
+def _dequantize(weights: Any, experts: torch.Tensor, act_format: str) -> torch.Tensor:
     if isinstance(weights, torch.Tensor):
         return weights[experts].float()
     data = _select(weights.data, experts)
@@ -62,6 +62,9 @@ def _dequantize(weights: Any, experts: torch.Tensor) -> torch.Tensor:
             values *= scale[:, :rows, :columns]
         else:
             values.view(*scale.shape, -1).mul_(scale.float().unsqueeze(-1))
+    if values.is_cuda and act_format == "fp8_token" and weights.format in ("nvfp4", "mxint4"):
+        fraction, exponent = torch.frexp(values)  # The FP8 tensor cores keep four bits of each.
+        values = torch.ldexp((16 * fraction).round() / 16, exponent)
     if weights.tensor_scale is not None:
         values *= weights.tensor_scale[experts].view(-1, 1, 1)
     return values
@@ -146,13 +149,13 @@ def reference_rows(
     out = torch.zeros_like(x)
     for start in range(0, len(used), max(1, at_once)):
         experts = used[start : start + max(1, at_once)]
-        z = x @ _dequantize(weights.w1, experts).mT
+        z = x @ _dequantize(weights.w1, experts, act_format).mT
         if workload.weight_on_input:
             z *= share[experts]
         if weights.w1_bias is not None:
             z += weights.w1_bias[experts].unsqueeze(1)
         h = round_activations(_activate(workload, z), act_format, h_scale)
-        y = h @ _dequantize(weights.w2, experts).mT
+        y = h @ _dequantize(weights.w2, experts, act_format).mT
         if weights.w2_bias is not None:
             y += weights.w2_bias[experts].unsqueeze(1)
         out += (y * (routed if workload.weight_on_input else share)[experts]).sum(0)

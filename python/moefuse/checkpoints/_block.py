@@ -23,6 +23,7 @@ class Options:
     quantize: str | None = None
     group_size: int | None = None
     act_format: str = "auto"
+    allow_requantize: bool = False
     parallel: Parallel = field(default_factory=Parallel)
 
     def __post_init__(self) -> None:
@@ -70,7 +71,12 @@ class _Builder:
     def _activation_options(self, act_format: str, experts: Any, sample: Expert) -> dict[str, Any]:
         static = sample[0].format == ("fp8_tensor" if act_format == "auto" else act_format)
         scales = static_scales(experts) if static and sample[0].input_scale else {}
-        return {"activation": self._activation, "act_format": act_format, **scales}
+        return {
+            "activation": self._activation,
+            "act_format": act_format,
+            "allow_requantize": self._options.allow_requantize,
+            **scales,
+        }
 
     def _read_routed(self, index: int) -> Expert | None:
         if index == len(self._local):
@@ -244,6 +250,7 @@ def load_block(
     quantize: str | None = None,
     group_size: int | None = None,
     act_format: str = "auto",
+    allow_requantize: bool = False,
     parallel: str | None = None,
     group: "dist.ProcessGroup | None" = None,
     revision: str | None = None,
@@ -253,7 +260,9 @@ def load_block(
     The experts stay in their stored format; `quantize` names a format for unquantised routed
     experts. `parallel` is "expert", "expert_all_to_all" or "tensor", over `group` or all ranks.
     """
-    options = Options(quantize, group_size, act_format, Parallel.join(parallel, group))
+    options = Options(
+        quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
+    )
     device = usable_device(device)
     checkpoint = Checkpoint(path, revision)
     stored = StoredBlock(checkpoint, checkpoint.moe_layers[0] if layer is None else layer)

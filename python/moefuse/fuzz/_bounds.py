@@ -28,6 +28,7 @@ _STEP_MARGIN = 1.5
 _FP32_SUM = 2.0**-16
 _BF16_TENSOR_CORES = 2.0**-14
 _FP8_TENSOR_CORES = 2.0**-10
+_UNPROMOTED_FP8 = 2.0**-7
 _ROUNDED_OPERANDS = 2.0**-7
 
 # FP32's sigmoid ends at about 2^-126, and 1 + erf at 2^-24.
@@ -51,6 +52,8 @@ def _sum_error(arguments: oracle.Arguments, on_gpu: bool) -> float:
         return _FP32_SUM
     if arguments["act_format"] == "fp8_block" and any(half.block_offset[1] for half in halves):
         return _ROUNDED_OPERANDS  # Scale blocks that straddle those of x are multiplied in BF16.
+    if arguments["act_format"] == "fp8_token" and not halves[0].format.startswith("fp8"):
+        return _UNPROMOTED_FP8
     if arguments["act_format"].startswith("fp8") or oracle.rounds_on_decoding(halves[0]):
         return _FP8_TENSOR_CORES  # Also covers a weight that was rounded the other way.
     return _BF16_TENSOR_CORES
@@ -98,7 +101,7 @@ class Bounds:
         self._steps = by_token(step_squares * repeats).sqrt()[..., 0]
 
     def _decode(self, weights: Any, expert: int) -> torch.Tensor:
-        values = oracle.decode(weights, expert)
+        values = oracle.decode(weights, expert, self._on_gpu and self._act_format == "fp8_token")
         if self._on_gpu and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
             return values.bfloat16().double()
         return values

@@ -18,8 +18,8 @@ GATED = ["swiglu", "geglu", "geglu_tanh", "swiglu_step", "situ"]
 ACTIVATIONS = [*GATED, "relu2", "relu", "gelu", "silu", "identity"]
 
 
-def decode(weights: Any, expert: int) -> torch.Tensor:
-    """One expert's matrix."""
+def decode(weights: Any, expert: int, to_fp8: bool = False) -> torch.Tensor:
+    """One expert's matrix. `to_fp8` keeps four bits of each four-bit code times its scale."""
     if isinstance(weights, torch.Tensor):
         return weights[expert].double()
     format, codes = weights.format, weights.data[expert]
@@ -44,6 +44,9 @@ def decode(weights: Any, expert: int) -> torch.Tensor:
         values = values * spread(torch.exp2(weights.scale[expert].view(torch.uint8).double() - 127))
     elif weights.scale is not None:
         values = values * spread(weights.scale[expert].float().double())
+    if to_fp8 and format in ("nvfp4", "mxint4"):
+        fraction, exponent = torch.frexp(values)
+        values = torch.ldexp((16 * fraction).round() / 16, exponent)
     if weights.tensor_scale is not None:
         values = values * weights.tensor_scale[expert].double()
     return values

@@ -167,6 +167,7 @@ def from_pretrained(
     quantize: str | None = None,
     group_size: int | None = None,
     act_format: str = "auto",
+    allow_requantize: bool = False,
     parallel: str | None = None,
     group: "dist.ProcessGroup | None" = None,
     revision: str | None = None,
@@ -180,7 +181,9 @@ def from_pretrained(
     """
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype!r}, but must be torch.bfloat16, float16 or float32")
-    options = Options(quantize, group_size, act_format, Parallel.join(parallel, group))
+    options = Options(
+        quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
+    )
     device = usable_device(device)
     checkpoint = Checkpoint(path, revision)
     family = checkpoint.family

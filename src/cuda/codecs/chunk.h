@@ -21,6 +21,12 @@
 //   scale_word(source, index)         word `index` of the scales
 //   load(chunk, slab, lane, layout)   a lane's share of a slab, as stored
 //   decode(stored, layout)            the same as BF16 fragments
+//   gain(largest)                     a power of two that decoding leaves out, for an expert whose
+//                                     largest scale over codes that are not zero is `largest`
+//   keeps(scale, gain)                whether a block under that scale decodes exactly, if
+//                                     kGainNeedsScales
+//
+// The codecs of to_fp8.h give FP8 fragments, which are twice as deep.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +38,7 @@ namespace moefuse::cuda {
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kSlabDepth = 32;
-inline constexpr int kChunkDepth = 64;
+inline constexpr int kChunkInputBytes = 128;  // Of the input row that a chunk multiplies.
 
 template <int kCount>
 struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
@@ -119,11 +125,11 @@ struct ChunkSource {
 
 // `halves` is gate and up, or the only matrix twice. `gains` is the expert's pair.
 MOEFUSE_HD ChunkSource chunk_source(const Matrix* halves, bool gated, const float* gains,
-                                    ScaleLayout layout, int expert, int unit, int chunk) {
+                                    ScaleLayout layout, int expert, int unit, int first_column) {
   const int first_row = unit * (gated ? kStripRows : 2 * kStripRows);
   return {{halves, halves + 1}, {first_row, gated ? first_row : first_row + kStripRows},
           {gains[0], gains[1]}, expert,
-          chunk * kChunkDepth,  layout};
+          first_column,         layout};
 }
 
 // Four-bit codes: a word is a lane's fragment, and a chunk's words are [slab][lane][fragment].
@@ -143,7 +149,7 @@ MOEFUSE_HD std::uint32_t pack_nibbles(int index, const Place& place) {
 // Defaults for a codec whose products need no power of two taken out.
 struct NoGain {
   static constexpr bool kGainNeedsScales = false;
-  MOEFUSE_HD static float gain(int /*largest_scale_byte*/) { return 1.0F; }
+  MOEFUSE_HD static float gain(float /*largest*/) { return 1.0F; }
 };
 
 template <typename Codec>

@@ -43,8 +43,6 @@ struct E2M1Codes {
 // excess over 2 is its gain.
 struct Mxfp4 : E2M1Codes {
   static constexpr bool kGainNeedsScales = true;
-  // With a gain, scales further below the largest than 2^kMaxSpan would lose bits or vanish.
-  static constexpr int kMaxSpan = 100;
 
   struct Stored {
     Words<4> codes;
@@ -53,8 +51,11 @@ struct Mxfp4 : E2M1Codes {
 
   MOEFUSE_HD static constexpr int scale_bytes(ScaleLayout /*layout*/) { return 64; }
 
-  MOEFUSE_HD static float gain(int largest_scale_byte) {
-    return decode_e8m0(largest_scale_byte > 128 ? largest_scale_byte - 1 : 127);
+  MOEFUSE_HD static float gain(float largest) { return largest > 2 ? largest / 2 : 1.0F; }
+
+  // With a gain, scales more than 2^100 below the largest would lose bits or vanish.
+  MOEFUSE_HD static bool keeps(float scale, float gain) {
+    return gain == 1 || !(scale < gain * 0x1p-99F);
   }
 
   MOEFUSE_HD static std::uint32_t code_word(const ChunkSource& source, int index) {
@@ -67,8 +68,10 @@ struct Mxfp4 : E2M1Codes {
       const Position at{i / 2, index / 2 + i % 2 * 8, index % 2 * kSlabDepth};
       const std::uint32_t byte = source.scale_bits<std::uint8_t>(at);
       const std::uint32_t excess = (bits_of(source.gain_of(at)) >> 23) - 127;
-      // A NaN scale becomes an infinite one, which leaves no product finite either.
-      const std::uint32_t field = byte == 0xFF ? byte : byte + 126 - excess;
+      // A NaN scale becomes an infinite one, which leaves no product finite either. Any other that
+      // is too large belongs to a block of zeros.
+      const std::uint32_t wanted = byte + 126 - excess;
+      const std::uint32_t field = byte == 0xFF ? byte : wanted < 0xFE ? wanted : 0xFE;
       word |= rotate_left(field, 7 + i % 2 * 16 - at.strip * 8);
     }
     return word;
@@ -103,7 +106,7 @@ struct Nvfp4 : E2M1Codes {
 
   MOEFUSE_HD static constexpr int scale_bytes(ScaleLayout /*layout*/) { return 128; }
 
-  MOEFUSE_HD static float gain(int /*largest_scale_byte*/) { return 0x1p8F; }
+  MOEFUSE_HD static float gain(float /*largest*/) { return 0x1p8F; }
 
   MOEFUSE_HD static std::uint32_t code_word(const ChunkSource& source, int index) {
     return pack_nibbles(index, [&](Position at, int reg) {

@@ -7,6 +7,7 @@
 #include "cuda/codecs/e2m1.h"
 #include "cuda/codecs/e4m3.h"
 #include "cuda/codecs/int4.h"
+#include "cuda/codecs/to_fp8.h"
 
 namespace moefuse::cuda {
 
@@ -30,11 +31,23 @@ template <typename Policy>
 concept Fp8Operands = Policy::kFp8;
 
 template <typename Policy>
+concept Fp8InPlace = Fp8Operands<Policy> && !Packed<Policy>;
+
+template <typename Policy>
+concept E5M2Weights = Policy::kE5M2;
+
+template <typename Policy>
 concept BlockScaled = Policy::kBlockScaled;
 
+template <Packed Policy>
+inline constexpr int kChunkDepth = kChunkInputBytes / (Fp8Operands<Policy> ? 1 : 2);
+
 // X(type) for every policy.
-#define MOEFUSE_POLICIES(X) \
-  X(Bf16Rows) X(Fp8Rows) X(Fp8BlockRows) X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4)
+#define MOEFUSE_POLICIES(X)                                                                \
+  X(Bf16Rows)                                                                              \
+  X(Fp8Rows)                                                                               \
+  X(Fp8BlockRows) X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4) X(Nvfp4ToFp8) \
+      X(Mxfp4ToFp8) X(MxInt4ToFp8)
 
 enum class PolicyId : std::uint8_t {
 #define MOEFUSE_ENUMERATOR(Policy) k##Policy,

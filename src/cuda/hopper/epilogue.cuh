@@ -42,9 +42,9 @@ class Epilogue {
     const Kind output = self_.gemm.output.kind;
     const ActivationKind activation = weights_.activation;
     // What GEMM1 writes when both GEMMs have this policy.
-    constexpr Kind kUsual = BlockScaled<Policy>   ? Kind::kFp8Block
-                            : Fp8Operands<Policy> ? Kind::kFp8Static
-                                                  : Kind::kBf16;
+    constexpr Kind kUsual = BlockScaled<Policy>  ? Kind::kFp8Block
+                            : Fp8InPlace<Policy> ? Kind::kFp8Static
+                                                 : Kind::kBf16;
     const bool straight = kKeepsRowFactors<Policy> || !self_.gemm.has_row_factors();
     if (straight && activation == ActivationKind::kIdentity && output == Kind::kBf16) {
       run_straight<ActivationKind::kIdentity, Kind::kBf16>(sums, terms);
@@ -52,7 +52,7 @@ class Epilogue {
       run_straight<ActivationKind::kSwiglu, kUsual>(sums, terms);
     } else if (straight && activation == ActivationKind::kRelu2 && output == kUsual) {
       run_straight<ActivationKind::kRelu2, kUsual>(sums, terms);
-    } else if (kKeepsRowFactors<Policy> && activation == ActivationKind::kSwiglu) {
+    } else if (kUsual == Kind::kFp8Static && activation == ActivationKind::kSwiglu) {
       run_straight<ActivationKind::kSwiglu, Kind::kBf16>(sums, terms);
     } else {
       run_loop(sums, terms);
@@ -91,9 +91,10 @@ class Epilogue {
 #pragma unroll
     for (int first = 0; first < kMaxWidth<Policy>; first += kRoundTokens) {
       if (first > 0 && first >= rows) break;
+      const int halves = first + 16 < kMaxTileTokensOf<Policy> ? 2 : 1;
       Rounded rounded[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < halves; ++half) {
         Slice z;
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -109,7 +110,7 @@ class Epilogue {
       }
       round.sync();
       round.stage(rounded[0], 0);
-      round.stage(rounded[1], 16);
+      if (halves == 2) round.stage(rounded[1], 16);
       round.sync();
       round.store(first);
     }
@@ -118,12 +119,12 @@ class Epilogue {
   __device__ __forceinline__ void run_loop(const Sums (&sums)[2], const Terms& terms) const {
     const Gemm& gemm = self_.gemm;
     const Round<Policy> round(self_, task_, block_, weights_.gated,
-                              Fp8Operands<Policy> ? gemm.output.kind : GemmOutput::Kind::kBf16);
+                              Fp8InPlace<Policy> ? gemm.output.kind : GemmOutput::Kind::kBf16);
     const int rows = task_.rows;
 #pragma unroll 1
     for (int first = 0; first < rows; first += 16) {
       Slice z;
-      with_constant<0, kMaxWidth<Policy> / 16>(first / 16, [&](auto slice) {
+      with_constant<0, kMaxTileTokensOf<Policy> / 16>(first / 16, [&](auto slice) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           // Volatile, or the compiler turns the branches into a select among all the sums.

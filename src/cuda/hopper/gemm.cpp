@@ -7,8 +7,8 @@
 namespace moefuse::cuda::hopper {
 namespace {
 
-KernelPointer kernel_for(PolicyId policy) {
-  return with_policy(policy, []<typename Policy>(Policy) { return kernel_of<Policy>(); });
+KernelPointer kernel_for(PolicyId policy, bool narrow) {
+  return with_policy(policy, [&]<typename Policy>(Policy) { return kernel_of<Policy>(narrow); });
 }
 
 // A box is one step of a block: of half a block's rows in place, or all its units' chunks, each
@@ -50,7 +50,9 @@ CUtensorMap map_of(const GemmWeights& weights, int half) {
 }  // namespace
 
 WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits) {
-  allow_shared_memory(kernel_for(weights.policy), limits.shared_bytes_per_block);
+  for (const bool narrow : {false, true}) {
+    allow_shared_memory(kernel_for(weights.policy, narrow), limits.shared_bytes_per_block);
+  }
   return {{map_of(weights, 0), map_of(weights, is_packed(weights.policy) ? 0 : 1)}};
 }
 
@@ -60,11 +62,13 @@ void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
       geometry_of(gemm.weights, gemm.tiles.tile_tokens, expected_tiles, limits);
   const std::int64_t tasks = std::int64_t{gemm.tiles.capacity} * geometry.parts;
   const Grid grid{static_cast<unsigned>(
-                      std::min<std::int64_t>(tasks, limits.multiprocessors / geometry.cluster) *
+                      std::min<std::int64_t>(
+                          tasks, geometry.resident * limits.multiprocessors / geometry.cluster) *
                       geometry.cluster),
                   kThreads, static_cast<std::size_t>(geometry.shared_bytes),
                   static_cast<unsigned>(geometry.cluster)};
-  launch("wgmma GEMM", kernel_for(gemm.weights.policy), grid, queue, gemm, geometry, maps);
+  launch("wgmma GEMM", kernel_for(gemm.weights.policy, geometry.resident > 1), grid, queue, gemm,
+         geometry, maps);
 }
 
 }  // namespace moefuse::cuda::hopper

@@ -25,6 +25,6 @@ using KernelPointer = void (*)(Gemm, Geometry, WeightMaps);
 
 // Defined by kernel.cuh, which the build compiles once for each policy.
 template <typename Policy>
-KernelPointer kernel_of();
+KernelPointer kernel_of(bool narrow);
 
 }  // namespace moefuse::cuda::hopper

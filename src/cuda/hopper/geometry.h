@@ -30,14 +30,18 @@ inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
 inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
 inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
 
-constexpr int control_bytes(bool fp8) { return fp8 ? 4096 : 3072; }
+template <typename Policy>
+inline constexpr int kControlBytes = !Fp8Operands<Policy> ? 3072
+                                     : Packed<Policy>     ? 5120
+                                                          : 4096;
 
 struct Geometry {
-  int cluster = 0;  // Thread blocks that share a task: each takes half of a pair's tile.
-  int blocks = 0;   // Of weights, in one expert.
-  int run = 0;      // Blocks in a task.
-  int parts = 0;    // Tasks in a tile.
-  int steps = 0;    // Stages in a block.
+  int resident = 0;  // Thread blocks on a multiprocessor.
+  int cluster = 0;   // Thread blocks that share a task: each takes half of a pair's tile.
+  int blocks = 0;    // Of weights, in one expert.
+  int run = 0;       // Blocks in a task.
+  int parts = 0;     // Tasks in a tile.
+  int steps = 0;     // Stages in a block.
   int stages = 0;
   int input_bytes = 0;  // Of one stage.
   int weight_bytes = 0;
@@ -51,7 +55,27 @@ template <typename Policy>
 inline constexpr int kMaxTileTokensOf = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
 template <Packed Policy>
 inline constexpr int kMaxTileTokensOf<Policy> =
-    Policy::kCodeBytes > 1024 ? kMaxFp8TileTokens : kMaxTileTokens;
+    Policy::kCodeBytes > 1024 && !Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+
+// Four-bit weights on few tokens are bound by the latency of decoding. Narrow tiles need so few
+// registers that two blocks fit a multiprocessor, and each hides the other's.
+inline constexpr int kNarrowTileTokens = 32;
+
+template <typename Policy>
+concept HasNarrowKernel = Policy::kCodeBytes == 1024;
+
+template <typename Codec>
+struct Narrow : Codec {};
+
+template <typename Codec>
+inline constexpr int kMaxTileTokensOf<Narrow<Codec>> = kNarrowTileTokens;
+
+template <typename Policy>
+inline constexpr int kResidentBlocks = kMaxTileTokensOf<Policy> == kNarrowTileTokens ? 2 : 1;
+
+inline bool has_narrow_kernel(PolicyId policy) {
+  return with_policy(policy, []<typename Policy>(Policy) { return HasNarrowKernel<Policy>; });
+}
 
 inline int max_tile_tokens(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
@@ -60,6 +84,7 @@ inline int max_tile_tokens(PolicyId policy) {
 inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int expected_tiles,
                             const GpuLimits& limits) {
   Geometry geometry;
+  geometry.resident = tile_tokens <= kNarrowTileTokens && has_narrow_kernel(weights.policy) ? 2 : 1;
   geometry.cluster = tile_tokens > max_tile_tokens(weights.policy) ? 2 : 1;
   geometry.blocks = ceil_div(weights.units(), kBlockUnits);
   geometry.steps = ceil_div(input_row_bytes(weights), kStepBytes);
@@ -67,9 +92,9 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int exp
   // Fetching a task takes three trips to L2, so short blocks go in runs while tasks are plentiful.
   constexpr int kTaskSteps = 16;
   constexpr int kTasksPerMultiprocessor = 8;
-  const std::int64_t affordable = std::int64_t{expected_tiles} * geometry.blocks *
-                                  geometry.cluster /
-                                  (kTasksPerMultiprocessor * limits.multiprocessors);
+  const std::int64_t affordable =
+      std::int64_t{expected_tiles} * geometry.blocks * geometry.cluster /
+      (kTasksPerMultiprocessor * geometry.resident * limits.multiprocessors);
   const auto longest =
       std::clamp<std::int64_t>(affordable, 1, ceil_div(kTaskSteps, geometry.steps));
   geometry.parts = ceil_div(geometry.blocks, static_cast<int>(longest));
@@ -79,8 +104,10 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int exp
   geometry.weight_bytes =
       is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
-  const int fixed_bytes = kStagingBytes + control_bytes(has_fp8_operands(weights.policy));
-  const int budget = limits.shared_bytes_per_block - fixed_bytes;
+  const int fixed_bytes = kStagingBytes + with_policy(weights.policy, []<typename Policy>(Policy) {
+                            return kControlBytes<Policy>;
+                          });
+  const int budget = limits.shared_bytes_for(geometry.resident) - fixed_bytes;
   geometry.stages =
       std::min(kMaxStages, budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
   geometry.weights_offset = geometry.stages * geometry.input_bytes;

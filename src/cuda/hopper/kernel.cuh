@@ -1,4 +1,4 @@
-// The wgmma kernel: one resident block on each multiprocessor.
+// The wgmma kernel: a fixed grid of resident blocks, which draw tasks until none is left.
 #pragma once
 
 #include "cuda/hopper/epilogue.cuh"
@@ -23,7 +23,7 @@ __device__ __forceinline__ void consume(Consumer self) {
       const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
       const int widths = __shfl_sync(0xFFFFFFFFU, idle ? 0 : max(task.rows - 1, 0) / kWidthStep, 0);
       Sums sums[2] = {};
-      with_constant<0, kMaxWidth<Policy> / kWidthStep>(widths, [&](auto index) {
+      with_constant<0, kMaxTileTokensOf<Policy> / kWidthStep>(widths, [&](auto index) {
         multiply_block<Policy, (index + 1) * kWidthStep>(self, sums);
       });
 
@@ -36,12 +36,12 @@ __device__ __forceinline__ void consume(Consumer self) {
       if (turns) arrive_as_warp(pipeline.epilogue_turn(self.group ^ 1));
       turn_parity ^= 1;
     }
-    arrive_as_warp(pipeline.task_free(slot.index));
+    arrive(pipeline.task_free(slot.index));
   }
 }
 
 template <typename Policy>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
     wgmma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Geometry geometry,
                       const __grid_constant__ WeightMaps maps) {
   const Pipeline pipeline{geometry};
@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!gemm.routes_are_ready) wait_for_predecessor();
   release_successor();
 
-  constexpr int kLoaderRegisters = 40;
+  constexpr int kLoaderRegisters = kResidentBlocks<Policy> == 1 ? 40 : 48;
+  constexpr int kGroupsRegisters = kResidentBlocks<Policy> == 1 ? 3 * 168 : 3 * 80;
   // The shuffle tells the compiler that a warp's lanes agree, which wgmma's operands need.
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
   if (warp >= kConsumerWarps) {
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       gather<Policy>(gemm, pipeline);
     }
   } else {
-    take_registers<(504 - kLoaderRegisters) / 2>();
+    take_registers<(kGroupsRegisters - kLoaderRegisters) / 2>();
     consume<Policy>({gemm, pipeline, warp / 4, warp % 4,
                      in_block(pipeline.stage_free(0), threadIdx.x & (geometry.cluster - 1))});
   }
@@ -71,7 +72,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <typename Policy>
-KernelPointer kernel_of() {
+KernelPointer kernel_of(bool narrow) {
+  if constexpr (HasNarrowKernel<Policy>) {
+    if (narrow) return wgmma_gemm_kernel<Narrow<Policy>>;
+  }
   return wgmma_gemm_kernel<Policy>;
 }
 

@@ -70,7 +70,8 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
   self.release(previous);
 }
 
-// Packed weights from registers. One slab is decoded while the one before it multiplies.
+// Packed weights from registers. One slab is decoded while the one before it multiplies. There are
+// no registers to spare for promotion, so sums of FP8 stay in the MMA's own accumulator.
 //
 // No MMA is in flight where the loop goes round. If one were, ptxas would reserve its fragments
 // throughout the kernel, for every width at once, and then serialise for want of registers. Each
@@ -88,7 +89,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     begin_mmas();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Wgmma<kWidth>::bf16(sums[i % 2], slab.fragment[i], input + i / 2 * 2, true);
+      Wgmma<kWidth>::template decoded<Policy>(sums[i % 2], slab.fragment[i], input + i / 2 * 2);
     }
     commit_mmas();
   };
@@ -120,8 +121,9 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 
 // FP8 MMAs accumulate with fewer bits than FP32, so each step's sum is added to a true FP32 one,
 // and block scales ride on that addition. The other warpgroup multiplies meanwhile.
-template <Fp8Operands Policy, int kWidth>
+template <Fp8InPlace Policy, int kWidth>
 __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+  constexpr bool kReleasesEarly = !Policy::kBlockScaled || kWidth < kMaxFp8TileTokens;
 #pragma unroll 1
   for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
     const std::uint32_t input = self.input_operand();
@@ -140,26 +142,41 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
       for (int i = 0; i < 4; ++i)
         Wgmma<kWidth>::fp8(partial, weights + 2 * i, input + 2 * i, i > 0);
       commit_mmas();
-      float strip_scale = 1.0F;
-      if constexpr (Policy::kBlockScaled) {
-        strip_scale = scales[kMaxFp8TileTokens + 4 * self.row_group(mma) + self.warp];
+      // As many scales as there are registers for are made ready while the MMAs run.
+      constexpr int kSlices = kWidth / 16;
+      constexpr int kEarly = !Policy::kBlockScaled ? 0 : kWidth < kMaxFp8TileTokens ? kSlices : 2;
+      const float strip_scale =
+          Policy::kBlockScaled ? scales[kMaxFp8TileTokens + 4 * self.row_group(mma) + self.warp]
+                               : 1.0F;
+      float factors[kSlices][4];
+      const auto load_factors = [&](int slice) {
+        Words<4> tokens;
+        if (Policy::kBlockScaled)
+          tokens = reinterpret_cast<const Words<4>*>(scales)[4 * slice + threadIdx.x % 4];
+        for (int j = 0; j < 4; ++j) {
+          factors[slice][j] =
+              Policy::kBlockScaled ? float_from_bits(tokens.word[j]) * strip_scale : 1.0F;
+        }
+      };
+#pragma unroll
+      for (int slice = 0; slice < kEarly; ++slice) {
+        load_factors(slice);
+        for (float& factor : factors[slice]) asm volatile("" : "+f"(factor));
       }
       wait_for_mmas<0>();
       pin<kWidth>(partial);
-      if (!Policy::kBlockScaled && mma == 1) self.release(self.next_stage());
+      if (kReleasesEarly && mma == 1) self.release(self.next_stage());
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; i += 8) {
-        float scale[] = {1.0F, 1.0F, 1.0F, 1.0F};
-        if constexpr (Policy::kBlockScaled) {
-          const auto tokens = reinterpret_cast<const Words<4>*>(scales)[i / 2 + threadIdx.x % 4];
-          for (int j = 0; j < 4; ++j) scale[j] = float_from_bits(tokens.word[j]) * strip_scale;
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if (slice >= kEarly) load_factors(slice);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          sums[mma][8 * slice + j] += partial[8 * slice + j] * factors[slice][j / 4 * 2 + j % 2];
         }
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sums[mma][i + j] += partial[i + j] * scale[j / 4 * 2 + j % 2];
       }
       pin<kWidth>(sums[mma]);
     }
-    if (Policy::kBlockScaled) self.release(self.next_stage());
+    if (!kReleasesEarly) self.release(self.next_stage());
   }
 }
 

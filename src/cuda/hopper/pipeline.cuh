@@ -13,7 +13,7 @@ inline constexpr int kTaskSlots = 2;
 inline constexpr int kMailboxes = 4;
 
 template <typename Policy>
-inline constexpr int kMaxWidth = kMaxTileTokensOf<Policy>;
+inline constexpr int kMaxWidth = round_up(kMaxTileTokensOf<Policy>, kRoundTokens);
 
 // Only FP8 activations commonly have a scale for each row, and only their stages leave room.
 template <typename Policy>
@@ -71,7 +71,7 @@ struct Pipeline {
   __device__ TaskSlot<Policy>& task(int slot) const {
     static_assert(sizeof(Barriers) % 16 == 0);
     static_assert(sizeof(Barriers) + kTaskSlots * sizeof(TaskSlot<Policy>) <=
-                  control_bytes(Fp8Operands<Policy>));
+                  kControlBytes<Policy>);
     return reinterpret_cast<TaskSlot<Policy>*>(&control() + 1)[slot];
   }
   __device__ int rank() const { return blockIdx.x & (geometry.cluster - 1); }
@@ -106,9 +106,9 @@ struct Pipeline {
     }
     if (i < kTaskSlots) {
       init_barrier(task_posted(i), 1);
-      init_barrier(task_described(i), 1);
+      init_barrier(task_described(i), 32);
       init_barrier(task_wanted(i), 1);
-      init_barrier(task_free(i), kConsumerWarps);
+      init_barrier(task_free(i), 32 * kConsumerWarps + kGatherThreads + 1);
     }
     if (i < 2) init_barrier(epilogue_turn(i), kConsumerWarps / 2);
     if (i < kMailboxes) init_barrier(ticket_sent(i), 1);

@@ -78,7 +78,7 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
     }
     if (ended) break;
     describe_task(gemm, task, posted);
-    arrive_as_warp(pipeline.task_described(slot.index));
+    arrive(pipeline.task_described(slot.index));
 
     wait(pipeline.task_wanted(slot.index), slot.parity);
     if (leader) index = (gridDim.x >> pair_shift) + draw(gemm, pipeline, mailbox);
@@ -106,6 +106,7 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const WeightMap
     int block = task.first_block;
     int left = (task.end_block - block) * geometry.steps;
     const int want_at = min(left, kLookahead);
+    arrive(pipeline.task_free(slot.index));
 #pragma unroll 1
     for (int step = 0; left > 0; --left, stage.advance(geometry.stages)) {
       if (left == want_at) arrive(pipeline.task_wanted(slot.index));
@@ -213,6 +214,7 @@ __device__ __forceinline__ void gather(const Gemm& gemm, const Pipeline& pipelin
         arrive_after_copies(pipeline.stage_full(stage.index));
       }
     }
+    arrive(pipeline.task_free(slot.index));
   }
 }
 

@@ -65,23 +65,33 @@ struct Wgmma;
         MOEFUSE_BIND_16(64)                                                                \
       : "r"(int{add}), "l"(describe(input)), __VA_ARGS__)
 
+#define MOEFUSE_FROM_REGISTERS(width, shape, flags)                                            \
+  MOEFUSE_WGMMA(width, shape, "{%82, %83, %84, %85}", flags, "r"(weights[0]), "r"(weights[1]), \
+                "r"(weights[2]), "r"(weights[3]))
+
 // sums = weights * input, plus sums if `add`. Operands in shared memory are addresses in 16s.
-#define MOEFUSE_DEFINE_WIDTH(width)                                                            \
-  template <>                                                                                  \
-  struct Wgmma<width> {                                                                        \
-    __device__ __forceinline__ static void bf16(Sums& sums, std::uint32_t weights,             \
-                                                std::uint32_t input, bool add) {               \
-      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "%82", "1, 1, 0, 0", "l"(describe(weights)));  \
-    }                                                                                          \
-    __device__ __forceinline__ static void bf16(Sums& sums, const std::uint32_t (&weights)[4], \
-                                                std::uint32_t input, bool add) {               \
-      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "{%82, %83, %84, %85}", "1, 1, 0",             \
-                    "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]));       \
-    }                                                                                          \
-    __device__ __forceinline__ static void fp8(Sums& sums, std::uint32_t weights,              \
-                                               std::uint32_t input, bool add) {                \
-      MOEFUSE_WGMMA(width, "k32.f32.e4m3.e4m3", "%82", "1, 1", "l"(describe(weights)));        \
-    }                                                                                          \
+#define MOEFUSE_DEFINE_WIDTH(width)                                                               \
+  template <>                                                                                     \
+  struct Wgmma<width> {                                                                           \
+    __device__ __forceinline__ static void bf16(Sums& sums, std::uint32_t weights,                \
+                                                std::uint32_t input, bool add) {                  \
+      MOEFUSE_WGMMA(width, "k16.f32.bf16.bf16", "%82", "1, 1, 0, 0", "l"(describe(weights)));     \
+    }                                                                                             \
+    template <typename Codec>                                                                     \
+    __device__ __forceinline__ static void decoded(Sums& sums, const std::uint32_t (&weights)[4], \
+                                                   std::uint32_t input, bool add = true) {        \
+      if constexpr (E5M2Weights<Codec>) {                                                         \
+        MOEFUSE_FROM_REGISTERS(width, "k32.f32.e5m2.e4m3", "1, 1");                               \
+      } else if constexpr (Fp8Operands<Codec>) {                                                  \
+        MOEFUSE_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", "1, 1");                               \
+      } else {                                                                                    \
+        MOEFUSE_FROM_REGISTERS(width, "k16.f32.bf16.bf16", "1, 1, 0");                            \
+      }                                                                                           \
+    }                                                                                             \
+    __device__ __forceinline__ static void fp8(Sums& sums, std::uint32_t weights,                 \
+                                               std::uint32_t input, bool add) {                   \
+      MOEFUSE_WGMMA(width, "k32.f32.e4m3.e4m3", "%82", "1, 1", "l"(describe(weights)));           \
+    }                                                                                             \
   };
 
 MOEFUSE_DEFINE_WIDTH(16)

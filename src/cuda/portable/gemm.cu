@@ -9,15 +9,14 @@ using KernelPointer = void (*)(Gemm, Geometry);
 
 KernelPointer kernel_for(PolicyId policy, bool quantizes, int tile_tokens) {
   return with_policy(policy, [&]<typename Policy>(Policy) -> KernelPointer {
-    if constexpr (Fp8Operands<Policy>) {
+    if constexpr (Fp8InPlace<Policy>) {
       if (quantizes) return mma_gemm_kernel<Quantizing<Policy>, 1>;
     }
     if (tile_tokens <= 8) return mma_gemm_kernel<Policy, 1>;
     if (tile_tokens <= 16) return mma_gemm_kernel<Policy, 2>;
-    if constexpr (!Packed<Policy>) {
-      if (tile_tokens > 32) return mma_gemm_kernel<Policy, kMaxTileTokens / kGroupTokens>;
-    }
-    return mma_gemm_kernel<Policy, 4>;
+    constexpr int kMostGroups = kMaxTileTokensOf<Policy> / kGroupTokens;
+    if (tile_tokens <= 32) return mma_gemm_kernel<Policy, std::min(4, kMostGroups)>;
+    return mma_gemm_kernel<Policy, kMostGroups>;
   });
 }
 
@@ -54,7 +53,7 @@ void launch_gemm(const Gemm& gemm, int split, int expected_tiles, const GpuLimit
   std::size_t shared_bytes = kTaskTableBytes + geometry.ring_bytes;
   // One token has so few tasks that no two may share a multiprocessor while another idles. Asking
   // for half of the shared memory sees to that.
-  if (gemm.tiles.entries == nullptr) {
+  if (gemm.tiles.is_one_token()) {
     geometry.blocks_per_multiprocessor = 1;
     shared_bytes = std::max<std::size_t>(shared_bytes, limits.shared_bytes_per_multiprocessor / 2);
   }

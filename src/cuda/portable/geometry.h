@@ -18,7 +18,6 @@ inline constexpr int kGroupTokens = 8;  // The width of one MMA.
 inline constexpr int kMaxTileTokens = 64;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kTaskTableBytes = 3456;
-inline constexpr int kReservedPerBlock = 1024;  // By the driver.
 
 // Input bytes of one token in one step. Four-bit weights take two chunks, to spread a step's
 // fixed cost over as many bytes of weights as the other formats have.
@@ -28,7 +27,15 @@ template <Packed Policy>
 inline constexpr int kStepBytes<Policy> = Policy::kCodeBytes == 1024 ? 256 : 128;
 
 // Packed weights are light on L2, and gain more from a second resident block than from width.
-inline int max_tile_tokens(PolicyId policy) { return is_packed(policy) ? 32 : kMaxTileTokens; }
+// Those that become FP8 have registers for less still.
+template <typename Policy>
+inline constexpr int kMaxTileTokensOf = !Packed<Policy>       ? kMaxTileTokens
+                                        : Fp8Operands<Policy> ? 16
+                                                              : 32;
+
+inline int max_tile_tokens(PolicyId policy) {
+  return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
+}
 
 // The widest tiles need more registers than two blocks can have.
 constexpr int resident_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
@@ -85,9 +92,7 @@ inline Geometry geometry_of(const GemmWeights& weights, bool quantizes, int tile
     geometry.stage_bytes = round_up(geometry.scales_offset + scale_bytes, 128);
 
     for (int blocks = resident_blocks(tile_tokens); blocks >= 1 && geometry.stages < 2; --blocks) {
-      const int budget =
-          std::min(limits.shared_bytes_per_block,
-                   limits.shared_bytes_per_multiprocessor / blocks - kReservedPerBlock);
+      const int budget = limits.shared_bytes_for(blocks);
       geometry.stages = std::min(kMaxStages, (budget - kTaskTableBytes) / geometry.stage_bytes);
       geometry.blocks_per_multiprocessor = blocks;
     }

@@ -82,6 +82,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kGroups* kGroupToken
   static_assert(sizeof(Table) <= kTaskTableBytes);
   Table& table = *reinterpret_cast<Table*>(mma_shared);
 
+  auto& sort = *reinterpret_cast<BlockSort*>(mma_shared + kTaskTableBytes);
+
   bool early = gemm.routes_are_ready;
   if (!early) wait_for_predecessor();
   release_successor();
@@ -100,13 +102,13 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kGroups* kGroupToken
       first = round * gridDim.x + table.ticket;
       stride = 1;
     }
-    const unsigned batch = table.fill(gemm, geometry.parts, first, stride, count);
+    const unsigned batch = table.fill(gemm, geometry.parts, first, stride, count, sort);
     if (batch != 0) {
       run_batch<Policy>(gemm, geometry, table, batch, early);
       early = false;
     }
     // A sorted list has no gaps.
-    if (gemm.tiles.entries != nullptr && __popc(batch) < count) break;
+    if (!gemm.tiles.is_one_token() && __popc(batch) < count) break;
     __syncthreads();
   }
   // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.

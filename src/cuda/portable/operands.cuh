@@ -30,11 +30,23 @@ struct StepOperands {
     return group == 0 || group * kGroupTokens < rows;
   }
 
-  // 32 bytes of a strip of in-place weights.
-  __device__ __forceinline__ void load_strip(std::uint32_t (&to)[4], int strip, int part) const {
+  // The weights for those 64 bytes.
+  template <typename Policy>
+  __device__ __forceinline__ Slab load_slab(int part, ScaleLayout layout) const {
     const int lane = threadIdx.x % 32;
-    load_matrices(to, shared_address(weights) +
-                          swizzled(strip * kStripRows + lane % 16, part * 2 + lane / 16, 128));
+    if constexpr (Packed<Policy>) {
+      const std::uint8_t* chunk = weights + part / 2 * chunk_bytes<Policy>(layout);
+      return Policy::decode(Policy::load(chunk, part % 2, lane, layout), layout);
+    } else {
+      Slab slab;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int piece = part * 4 + i / 2 * 2 + lane / 16;
+        load_matrices(slab.fragment[i], shared_address(weights) +
+                                            swizzled(i % 2 * kStripRows + lane % 16, piece, 128));
+      }
+      return slab;
+    }
   }
 };
 
@@ -43,14 +55,7 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
                                               Sums<kGroups>& sums) {
 #pragma unroll
   for (int part = 0; part < kStepBytes<Policy> / 64; ++part) {
-    Slab slab;
-    if constexpr (Packed<Policy>) {
-      const std::uint8_t* chunk = step.weights + part / 2 * chunk_bytes<Policy>(layout);
-      slab = Policy::decode(Policy::load(chunk, part % 2, threadIdx.x % 32, layout), layout);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) step.load_strip(slab.fragment[i], i % 2, part * 2 + i / 2);
-    }
+    const Slab slab = step.load_slab<Policy>(part, layout);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (kGroups > 2 && group % 2 == 0 && !step.has(group)) break;
@@ -67,8 +72,13 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
 // FP8 codes multiply exactly as FP16, which every GPU has. A lane's four adjacent codes stand for
 // columns 2t, 2t + 1, 2t + 8 and 2t + 9 in both operands, so the sum is the same.
 template <Fp8Operands Policy, int kGroups>
-__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout /*layout*/,
+__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
                                               Sums<kGroups>& sums) {
+  // E5M2 is the top byte of FP16.
+  const auto widen = [](std::uint32_t word, int half) {
+    return E5M2Weights<Policy> ? pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424)
+                               : widen_e4m3(word, half);
+  };
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     if (!step.has(group)) break;
@@ -77,15 +87,14 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
     for (int part = 0; part < 2; ++part) {
       std::uint32_t input[4];
       step.load_input<Policy>(input, group, part);
+      const Slab slab = step.load_slab<Policy>(part, layout);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        std::uint32_t codes[4];
-        step.load_strip(codes, i % 2, part * 2 + i / 2);
+        const std::uint32_t(&codes)[4] = slab.fragment[i];
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const std::uint32_t wide[4] = {
-              widen_e4m3(codes[2 * j], 0), widen_e4m3(codes[2 * j + 1], 0),
-              widen_e4m3(codes[2 * j], 1), widen_e4m3(codes[2 * j + 1], 1)};
+          const std::uint32_t wide[4] = {widen(codes[2 * j], 0), widen(codes[2 * j + 1], 0),
+                                         widen(codes[2 * j], 1), widen(codes[2 * j + 1], 1)};
           const std::uint32_t tokens = input[i / 2 * 2 + j];
           mma_fp16(partial[i % 2], wide, widen_e4m3(tokens, 0), widen_e4m3(tokens, 1));
         }
@@ -93,7 +102,7 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      float scale = kFp16Deficit * kFp16Deficit;
+      float scale = (E5M2Weights<Policy> ? 1.0F : kFp16Deficit) * kFp16Deficit;
       if constexpr (Policy::kBlockScaled) {
         const int token = min(group * kGroupTokens + threadIdx.x % 4 * 2 + i % 2, step.rows - 1);
         scale *= step.strip_scales[i / 4] * step.token_scales[token];

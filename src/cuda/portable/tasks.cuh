@@ -1,7 +1,7 @@
 // The batch of tasks that a block of the mma.sync kernel is working through.
 #pragma once
 
-#include "cuda/portable/geometry.h"
+#include "cuda/portable/block_sort.cuh"
 #include "cuda/ptx.cuh"
 
 namespace moefuse::cuda::portable {
@@ -27,7 +27,7 @@ struct TaskTable {
 
   // Looks up `count` tasks, and returns a bit for each one that has rows.
   __device__ unsigned fill(const Gemm& gemm, unsigned parts, unsigned first, unsigned stride,
-                           int count) {
+                           int count, BlockSort& sort) {
     const int slot = threadIdx.x / kTokens;
     const int row = threadIdx.x % kTokens;
     const unsigned index = slot < count ? first + slot * stride : ~0U;
@@ -37,6 +37,14 @@ struct TaskTable {
     if (list.entries != nullptr) {
       task = list.task(index, parts);
       if (row < task.rows) pair = list.pairs[task.first_row + row];
+    } else if (kGroups == 1 && list.unsorted_pairs > 0) {
+      if (pair < sort.run(gemm.routes, list.unsorted_pairs, list.tile_tokens)) {
+        const BlockSort::Tile& tile = sort.tiles[pair];
+        task = {.expert = tile.expert,
+                .rows = tile.rows,
+                .part = static_cast<int>(index - pair * parts)};
+        if (row < task.rows) pair = tile.pairs[row];
+      }
     } else if (pair < list.capacity) {
       const unsigned slots = gemm.routes.slots();
       task.part = index - pair * parts;

@@ -47,26 +47,42 @@ class Weights {
   std::vector<std::uint8_t> scales_;
 };
 
+// The place and value of a lane's weight `i` of a slab.
+template <typename Codec>
+std::pair<Position, float> element(const Slab& slab, int slab_index, int lane, int i) {
+  const int fragment = i % 4;
+  const int reg = i / 4 % 4;
+  const std::uint32_t word = slab.fragment[fragment][reg];
+  if constexpr (Fp8Operands<Codec>) {
+    const auto code = static_cast<std::uint8_t>(word >> (i / 16 * 8));
+    const int column = slab_index * 64 + fragment / 2 * 32 + reg / 2 * 16 + lane % 4 * 4 + i / 16;
+    return {{fragment % 2, lane / 4 + reg % 2 * 8, column},
+            Codec::kE5M2 ? decode_fp16(code << 8) : decode_e4m3(code)};
+  } else {
+    return {position_of(slab_index, fragment, lane, reg, i / 16),
+            i < 16 ? low_value(word) : high_value(word)};
+  }
+}
+
 // Calls check(decoded value times the gain, value of the source) for every place in every chunk.
 template <typename Codec, typename Check>
 void round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layout, float gain,
                 const Check& check) {
   const std::array gains{gain, gain};
   const int words = chunk_bytes<Codec>(layout) / 4;
-  const int chunks = ceil_div(halves[0].columns, kChunkDepth);
+  const int chunks = ceil_div(halves[0].columns, kChunkDepth<Codec>);
   const int units = ceil_div(halves[0].rows, gated ? kStripRows : 2 * kStripRows);
   for (int index = 0; index < units * chunks; ++index) {
-    const ChunkSource source =
-        chunk_source(halves.data(), gated, gains.data(), layout, 0, index / chunks, index % chunks);
+    const ChunkSource source = chunk_source(halves.data(), gated, gains.data(), layout, 0,
+                                            index / chunks, index % chunks * kChunkDepth<Codec>);
     std::vector<Words<4>> chunk(words / 4);
     for (int i = 0; i < words; ++i) chunk[i / 4].word[i % 4] = chunk_word<Codec>(source, i);
     const auto* bytes = reinterpret_cast<const std::uint8_t*>(chunk.data());
     for (int share = 0; share < 64; ++share) {
       const Slab slab = Codec::decode(Codec::load(bytes, share / 32, share % 32, layout), layout);
-      for (int i = 0; i < 32; ++i) {
-        const Position at = position_of(share / 32, i / 8, share % 32, i / 2 % 4, i % 2);
-        const std::uint32_t pair = slab.fragment[i / 8][i / 2 % 4];
-        check((i % 2 == 0 ? low_value(pair) : high_value(pair)) * gain,
+      for (int i = 0; i < kChunkDepth<Codec> / 2; ++i) {
+        const auto [at, value] = element<Codec>(slab, share / 32, share % 32, i);
+        check(value * gain,
               source.holds(at) ? source.of(at).value(0, source.row(at), source.column(at)) : 0.0F);
       }
     }
@@ -102,7 +118,7 @@ TEST(Codecs, Mxfp4DecodesEveryCodeUnderEveryScale) {
                           [first = least, span](int i) {
                             return static_cast<std::uint8_t>(i == 399 ? 0xFF : first + i % span);
                           });
-    round_trip<Mxfp4>(weights, expect_exact, Mxfp4::gain(largest));
+    round_trip<Mxfp4>(weights, expect_exact, Mxfp4::gain(decode_e8m0(largest)));
   }
 }
 
@@ -142,6 +158,58 @@ TEST(Codecs, Int4KeepsTheBitsThatItsScalesHaveBeyondBf16) {
   }
 }
 
+TEST(Codecs, Mxfp4IsExactInFp8UnderTwentySevenScalesAndRoundsBelowThem) {
+  for (const int largest : {40, 127, 250}) {
+    const float gain = Mxfp4ToFp8::gain(decode_e8m0(largest));
+    const auto spanning = [&](int span) {
+      return Weights(Element::kE2M1, 80, 160, DType::kFloat8E8M0, 32, every_nibble, [&](int i) {
+        return static_cast<std::uint8_t>(i == 399 ? 0xFF : largest - i % span);
+      });
+    };
+    round_trip<Mxfp4ToFp8>(spanning(27), expect_exact, gain);
+    EXPECT_TRUE(Mxfp4ToFp8::keeps(decode_e8m0(largest - 26), gain));
+    EXPECT_FALSE(Mxfp4ToFp8::keeps(decode_e8m0(largest - 27), gain));
+    const auto near = [&](float got, float exact) {
+      ASSERT_TRUE(std::isnan(exact) ? std::isnan(got)
+                                    : std::abs(got - exact) <= decode_e8m0(largest - 27));
+    };
+    round_trip<Mxfp4ToFp8>(spanning(37), near, gain);
+  }
+}
+
+// Checks that a weight is the nearest E4M3 value, or under `floor` within `step` of itself.
+auto expect_e4m3(float gain, float floor = 0, float step = 0) {
+  return [=](float got, float exact) {
+    if (std::isnan(exact)) {
+      ASSERT_TRUE(std::isnan(got));
+    } else if (got != decode_e4m3(encode_e4m3(exact / gain)) * gain) {
+      ASSERT_LT(std::abs(exact), floor) << got;
+      ASSERT_LE(std::abs(got - exact), step) << exact;
+    }
+  };
+}
+
+TEST(Codecs, Nvfp4RoundsToFp8UnderEveryScale) {
+  const Weights weights(Element::kE2M1, 112, 176, DType::kFloat8E4M3, 16, every_nibble,
+                        [](int i) { return static_cast<std::uint8_t>(i); });
+  const float gain = Nvfp4ToFp8::gain(448);
+  const float least = gain * Nvfp4ToFp8::kLeastScale;
+  round_trip<Nvfp4ToFp8>(weights, expect_e4m3(gain, 6 * least, least), gain);
+  EXPECT_TRUE(Nvfp4ToFp8::keeps(320, gain));
+  EXPECT_FALSE(Nvfp4ToFp8::keeps(448, gain));
+  EXPECT_FALSE(Nvfp4ToFp8::keeps(least / 2, gain));
+}
+
+TEST(Codecs, MxInt4RoundsToFp8Once) {
+  const Weights weights(Element::kInt4, 48, 160, DType::kBFloat16, 32, every_nibble, [](int i) {
+    return static_cast<std::uint16_t>(i == 239 ? 0x7FC0 : 0x3F80 - 9 * i + i % 2 * 0x8000);
+  });
+  const float gain = MxInt4ToFp8::gain(1);
+  round_trip<MxInt4ToFp8>(weights, expect_e4m3(gain), gain);
+  EXPECT_TRUE(MxInt4ToFp8::keeps(0.25F, gain));
+  EXPECT_FALSE(MxInt4ToFp8::keeps(0.75F, gain));
+}
+
 // Eight successive rows of 32 columns hold all 256 codes.
 int every_byte(int row, int column) { return 32 * row + column + row / 8; }
 
@@ -173,10 +241,10 @@ TEST(Codecs, GateAndUpKeepTheirOwnRowsAndScales) {
 }
 
 TEST(Codecs, FragmentsCoverAChunkOnce) {
-  std::array<int, std::size_t{2} * kStripRows * kChunkDepth> seen{};
+  std::array<int, std::size_t{2} * kStripRows * kChunkDepth<Mxfp4>> seen{};
   for (int i = 0; i < static_cast<int>(seen.size()); ++i) {
     const Position at = position_of(i / 1024, i / 256 % 4, i / 8 % 32, i / 2 % 4, i % 2);
-    ++seen.at((at.strip * kStripRows + at.row) * kChunkDepth + at.column);
+    ++seen.at((at.strip * kStripRows + at.row) * kChunkDepth<Mxfp4> + at.column);
   }
   for (const int count : seen) ASSERT_EQ(count, 1);
 }

@@ -39,6 +39,7 @@ struct Layer {
   }
   [[nodiscard]] ActFormat act_format() const {
     if (!has_fp8_operands(policy)) return ActFormat::kBf16;
+    if (is_packed(policy)) return ActFormat::kFp8Token;
     return policy == PolicyId::kFp8Rows ? ActFormat::kFp8Tensor : ActFormat::kFp8Block;
   }
   [[nodiscard]] Planner planner(const GpuLimits& limits, bool has_wgmma) const {
@@ -57,7 +58,7 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
     if (tactic.kernel == Kernel::kWgmma) {
       const hopper::Geometry geometry = hopper::geometry_of(weights, tactic.tile_tokens, 9, limits);
       EXPECT_GE(geometry.stages, 4);
-      EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_per_block);
+      EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_for(geometry.resident));
       EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(layer.policy));
       EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
       EXPECT_GE(geometry.parts * geometry.run, geometry.blocks);
@@ -79,7 +80,8 @@ TEST(GpuPlanner, EveryCandidateFitsTheGpuAndTheChunkSize) {
   std::mt19937 random(7);
   const auto up_to = [&](int most) { return static_cast<int>(1 + random() % most); };
   for (int trial = 0; trial < 3000; ++trial) {
-    const auto policy = static_cast<PolicyId>(up_to(static_cast<int>(PolicyId::kInt4) + 1) - 1);
+    const auto policy =
+        static_cast<PolicyId>(up_to(static_cast<int>(PolicyId::kMxInt4ToFp8) + 1) - 1);
     const Layer layer{policy, 16 * up_to(512), 16 * up_to(1024), up_to(2048)};
     const GpuLimits limits = std::array{kH100, kH20, kA100, kAda}.at(trial % 4);
     const bool has_wgmma = trial % 4 < 2;
@@ -110,6 +112,27 @@ TEST(GpuPlanner, TheKernelFollowsTheLoadOfAnExpertAndNotTheBatch) {
   };
   EXPECT_EQ(kernel(256, 8), Kernel::kMma);
   EXPECT_EQ(kernel(8, 2), Kernel::kWgmma);
+}
+
+TEST(GpuPlanner, TilesAreNarrowOrPairedWhereAnExpertsRowsSuitThat) {
+  const auto width = [](PolicyId policy, int load) {
+    return Layer{policy, 2048, 768, 128}.planner(kH100, true).choose({16 * load, 8}).tile_tokens;
+  };
+  EXPECT_EQ(width(PolicyId::kMxfp4, 16), hopper::kNarrowTileTokens);
+  EXPECT_EQ(width(PolicyId::kMxfp4, 32), 160);
+  EXPECT_EQ(width(PolicyId::kMxfp4, 1024), 160);
+  EXPECT_EQ(width(PolicyId::kFp8Rows, 16), 128);
+  EXPECT_EQ(width(PolicyId::kFp8Rows, 128), 256);
+  EXPECT_EQ(width(PolicyId::kFp8Rows, 256), 128);
+  EXPECT_EQ(width(PolicyId::kFp8Rows, 1024), 256);
+}
+
+TEST(GpuPlanner, BlocksSortForThemselvesOnlyWithAThreadForEachPair) {
+  const Planner planner = Layer{PolicyId::kMxfp4, 2048, 768, 128}.planner(kH100, true);
+  EXPECT_EQ(planner.sorter(1, 8, {Kernel::kMma, 1}), Sorter::kNobody);
+  EXPECT_EQ(planner.sorter(32, 8, {Kernel::kMma, 8}), Sorter::kEveryBlock);
+  EXPECT_EQ(planner.sorter(33, 8, {Kernel::kMma, 8}), Sorter::kKernel);
+  EXPECT_EQ(planner.sorter(1, 8, {Kernel::kWgmma, 16}), Sorter::kKernel);
 }
 
 TEST(GpuPlanner, ABatchInvariantLayerKeepsOneOrderOfSummation) {
