@@ -1,0 +1,71 @@
+"""Launches each GPU kernel once or twice, for compute-sanitizer.
+
+Data and expected results are made on the CPU, so that little else runs under the sanitizer.
+"""
+
+import pytest
+import torch
+
+import moefuse as mf
+from layers import PAIRS
+from moefuse.fuzz._bounds import Bounds, mismatch
+from moefuse.fuzz._case import Case
+from moefuse.fuzz._layers import map_weights, random_arguments
+from moefuse.fuzz._oracle import route
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
+CPU = torch.device("cpu")
+
+
+def check(arguments, tokens, top_k, tactics=lambda layer: [None], **options):
+    """Some slots are empty, and an expert may be named twice."""
+    layer = mf.MoE(**map_weights(arguments, torch.Tensor.cuda), **options)
+    generator = torch.Generator().manual_seed(tokens)
+    x = torch.randn(tokens, layer.hidden_size, generator=generator).bfloat16()
+    ids = torch.randint(-(tokens > 1), layer.num_experts, (tokens, top_k), generator=generator)
+    routes = mf.Routes(ids.int(), torch.rand(ids.shape, generator=generator) + 0.25)
+    bounds = Bounds(
+        Case(0, {"weight_on_input": False} | arguments, x, routes, None, None, {}), True
+    )
+    inputs = x.cuda(), mf.Routes(routes.ids.cuda(), routes.weights.cuda())
+    for tactic in tactics(layer):
+        layer.force_tactic(tactic)
+        assert mismatch(bounds.errors(layer(*inputs).cpu())) is None, tactic
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+def test_both_gemm_kernels_on_ragged_sizes(pair):
+    arguments = random_arguments(CPU, *pair, experts=2, hidden=272, intermediate=144, bias=True)
+
+    def widest_of_each_kernel(layer):
+        tactics = sorted(layer.tactics(170, 1), key=lambda tactic: tactic.tile_tokens)
+        return {tactic.kernel: tactic for tactic in tactics}.values()
+
+    check(arguments, 1, 2)
+    check(arguments, 170, 1, widest_of_each_kernel)
+
+
+@pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)
+def test_every_sort_on_a_rank_with_few_of_the_experts(gpu_backend, pair):
+    arguments = random_arguments(CPU, *pair, experts=3, hidden=64, intermediate=32, num_experts=32)
+    for tokens in [9, 40, 300, 1100]:
+        check(arguments, tokens, 8, backend=gpu_backend.name)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxint4", "int4/32z"])
+def test_the_narrow_kernel(format):
+    arguments = random_arguments(CPU, format, experts=2, hidden=288, intermediate=160, bias=True)
+    check(arguments, 45, 1)
+
+
+@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
+def test_blocks_that_take_task_after_task(format):
+    arguments = random_arguments(CPU, format, experts=450, hidden=32, intermediate=32)
+    check(arguments, 400, 8, chunk_table=[(400, 16)])
+
+
+@pytest.mark.parametrize("tokens", [3, 130])
+def test_both_routing_kernels(tokens):
+    router = mf.Router("deepseek_v3", 8, n_group=8, topk_group=4)
+    logits = torch.randn(tokens, 256, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(router(logits.cuda()).ids.cpu(), route(router, logits)[0].ids)
