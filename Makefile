@@ -58,6 +58,8 @@ test: test-cpp
 test-cpp: build
 	cmake --build $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) --output-on-failure
+	@test -d $(BUILD)/tests/cpp/CMakeFiles/moefuse_tests.dir || \
+		echo 'SKIPPED the C++ unit tests, which need libgtest-dev and libgmock-dev'
 	cmake --install $(BUILD) --prefix $(BUILD)/installed
 	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH="$(abspath $(BUILD))/installed"
 	cmake --build $(BUILD)/example

@@ -1,5 +1,6 @@
 """Repeatability, workspaces, CUDA graphs, streams and threads."""
 
+import ctypes
 import gc
 import hashlib
 import os
@@ -334,6 +335,26 @@ def test_work_is_ordered_on_the_current_stream(gpu_backend, pair, tokens):
         torch.mul(logits, 1, out=late_logits)
         torch.mul(x, 1, out=late_x)
         assert same_bits(layer(layer(late_x, late_logits), late_logits), expected)
+
+
+def test_a_failed_launch_is_reported_by_its_call_and_the_next_works(gpu_backend):
+    """Waiting for a stream spoils its capture, after which every launch on it fails."""
+    layer = mf.MoE(**random_layer(gpu_backend))
+    x, routes = random_input(layer, 5)
+    expected = layer(x, routes)
+    buffers = {"out": torch.zeros_like(x), "workspace": x.new_empty(layer.workspace_size(5)).byte()}
+    driver, stream = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()
+    handle = ctypes.c_void_p(stream.cuda_stream)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        assert driver.cuStreamBeginCapture_v2(handle, 2) == 0
+        try:
+            assert driver.cuStreamSynchronize(handle) != 0
+            with pytest.raises(RuntimeError, match=r"failed: .*capture"):
+                layer(x, routes, **buffers)
+        finally:
+            driver.cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))
+        assert same_bits(layer(x, routes, **buffers), expected)
 
 
 @pytest.mark.parametrize("tokens", [7, 600])

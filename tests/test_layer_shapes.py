@@ -84,7 +84,7 @@ def test_a_split_inside_an_int4_group_is_refused(backend):
         "w1": mf.QuantizedTensor("int4", w1.data[:, :320], w1.scale[:, :320]),
         "w2": mf.QuantizedTensor("int4", w2.data[..., :160], w2.scale[..., :3]),
     }
-    with pytest.raises(ValueError, match=r"w2.*320.*128"):
+    with pytest.raises(ValueError, match=r"w2.*320.*such as 256 or 384 for groups of 128"):
         mf.MoE(**whole | half)
 
 

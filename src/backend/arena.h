@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "formats/host_device.h"
 
@@ -14,11 +15,16 @@ class Arena {
   explicit Arena(void* memory) : base_(static_cast<std::byte*>(memory)) {}
 
   template <typename T>
-  T* take(std::int64_t count) {
+  T* take(std::size_t count) {
     constexpr std::size_t kAlignment = 256;
     T* array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + size_);
     size_ += round_up(count * sizeof(T), kAlignment);
     return array;
+  }
+
+  template <typename T>
+  std::span<T> take_span(std::size_t count) {
+    return {take<T>(count), base_ == nullptr ? 0 : count};
   }
 
   [[nodiscard]] std::size_t size() const { return size_; }

@@ -26,24 +26,4 @@ struct PairsByExpert {
   void sort(const RouteTable& routes, int tokens) const;
 };
 
-// Cuts a workspace into arrays aligned to 256. With a null workspace it only measures.
-class WorkspaceCutter {
- public:
-  explicit WorkspaceCutter(std::byte* workspace) : workspace_(workspace) {}
-
-  template <typename T>
-  std::span<T> take(std::size_t count) {
-    const std::size_t offset = bytes_;
-    bytes_ += round_up<std::size_t>(count * sizeof(T), 256);
-    if (workspace_ == nullptr) return {};
-    return {reinterpret_cast<T*>(workspace_ + offset), count};
-  }
-
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
-
- private:
-  std::byte* workspace_;
-  std::size_t bytes_ = 0;
-};
-
 }  // namespace moefuse

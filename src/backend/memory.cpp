@@ -4,7 +4,7 @@
 #include <new>
 #include <string>
 
-#include "cuda/device.h"
+#include "backend/cuda_device.h"
 #include "moefuse/error.h"
 
 namespace moefuse {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <span>
 
+#include "backend/arena.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
 #include "cpu/packing.h"
@@ -98,9 +99,9 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return false; }
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
-    WorkspaceCutter cutter(nullptr);
-    cut(cutter, tokens, top_k);
-    return cutter.bytes();
+    Arena arena;
+    cut(arena, tokens, top_k);
+    return arena.size();
   }
 
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
@@ -121,8 +122,8 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
-    WorkspaceCutter cutter(pass.workspace);
-    Scratch scratch = cut(cutter, pass.x.rows, pass.routes.top_k);
+    Arena arena(pass.workspace);
+    Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
     if (!pass.finalize) scratch.y = {static_cast<std::byte*>(pass.out), 2UL * spec_.hidden};
     scratch.sorted.sort(pass.routes, pass.x.rows);
     scratch.tiles = list_tiles(scratch.sorted.starts, pass.tactic.tile_tokens, scratch.tiles);
@@ -143,21 +144,21 @@ class CpuBackend final : public Backend {
     return is_gated(spec_.activation) ? &weights.up : nullptr;
   }
 
-  Scratch cut(WorkspaceCutter& cutter, std::size_t tokens, int top_k) const {
+  Scratch cut(Arena& arena, std::size_t tokens, int top_k) const {
     const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
     const std::size_t input_size = kernel_.geometry.paired ? 2 : 4;
     const auto rows = [&](std::size_t count, std::size_t row_bytes) {
       // An odd number of cache lines, so that a tile's rows fall in different cache sets.
       const std::size_t stride = (ceil_div<std::size_t>(row_bytes, 64) | 1U) * 64;
-      return Rows{cutter.take<std::byte>(count * stride).data(), stride};
+      return Rows{arena.take<std::byte>(count * stride), stride};
     };
     const std::size_t staged_h = spec_.act_format == ActFormat::kBf16 ? 0 : pairs;
-    return {{cutter.take<int>(spec_.stored_experts() + 1), cutter.take<int>(pairs)},
-            cutter.take<Tile>(pairs),
+    return {{arena.take_span<int>(spec_.stored_experts() + 1), arena.take_span<int>(pairs)},
+            arena.take_span<Tile>(pairs),
             rows(tokens, input_size * spec_.hidden),
             rows(pairs, input_size * spec_.intermediate),
             rows(pairs, 2UL * spec_.hidden),
-            cutter.take<float>(std::max(tokens * spec_.hidden, staged_h * spec_.intermediate))};
+            arena.take_span<float>(std::max(tokens * spec_.hidden, staged_h * spec_.intermediate))};
   }
 
   // Inputs hold code * block scale. The static or tensor scale multiplies the sums.

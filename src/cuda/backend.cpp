@@ -228,7 +228,7 @@ class GpuBackend final : public Backend {
       return unquantized_input(0, x.data);
     }
     const bool quantised = bits_per_element(x.element) < 16;
-    if (quantised && reads_fp8(0) && (x.scale == nullptr || x.scale_dtype == DType::kFloat32)) {
+    if (quantised && reads_fp8(0)) {
       GemmInput input{x.data, static_cast<int>(x.row_bytes())};
       (spec_.act_format == ActFormat::kFp8Block ? input.block_scales : input.row_scales) =
           static_cast<const float*>(x.scale);

@@ -1,4 +1,4 @@
-#include "cuda/device.h"
+#include "backend/cuda_device.h"
 
 #include <vector>
 

@@ -42,10 +42,20 @@ Sorter Planner::sorter(int tokens, int top_k, const Tactic& tactic) const {
   constexpr std::int64_t kMostBytes = 400'000'000;
   if (tactic.kernel != Kernel::kMma) return Sorter::kKernel;
   if (tokens == 1) return Sorter::kNobody;
-  const std::int64_t expert_bytes = gemms_[0].expert_stride[0];
+  if (tactic.tile_tokens > portable::kGroupTokens ||
+      std::int64_t{tokens} * (top_k + shared_experts_) > portable::kThreads) {
+    return Sorter::kKernel;
+  }
+  const GemmWeights& first = gemms_[0];
+  const std::int64_t expert_bytes =
+      is_packed(first.policy)
+          ? first.expert_stride[0]
+          : std::int64_t{first.halves()} * first.features * input_row_bytes(first);
+  const int ring_bytes =
+      std::min(mma_geometry(first, tokens, tactic.tile_tokens, tactic.gemm1_split).ring_bytes,
+               mma_geometry(gemms_[1], tokens, tactic.tile_tokens, tactic.gemm2_split).ring_bytes);
   const bool is_short =
-      tactic.tile_tokens <= portable::kGroupTokens &&
-      std::int64_t{tokens} * (top_k + shared_experts_) <= portable::kThreads &&
+      portable::block_sort_bytes(routed_experts_ + shared_experts_) <= ring_bytes &&
       expected_tiles(tokens, top_k, tactic.tile_tokens) * expert_bytes <= kMostBytes;
   return is_short ? Sorter::kEveryBlock : Sorter::kKernel;
 }

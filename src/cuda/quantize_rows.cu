@@ -1,6 +1,7 @@
 // The GPU's one quantising kernel, for weights, for activations and for a layer's own operands.
 #include <algorithm>
 
+#include "cuda/ptx.cuh"
 #include "cuda/rows.cuh"
 
 namespace moefuse::cuda {
@@ -22,22 +23,11 @@ struct RowJob : QuantizeJob {
 template <Format kFormat>
 __device__ __forceinline__ std::uint64_t encode_chunk(const Chunk& scaled) {
   using Rule = Quantizer<kFormat>;
-#if __CUDA_ARCH__ >= 890
   if constexpr (Rule::kElement == Element::kE4M3) {
-    std::uint16_t pairs[kChunkColumns / 2];
-#pragma unroll
-    for (int i = 0; i < kChunkColumns / 2; ++i) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-          : "=h"(pairs[i])
-          : "f"(scaled.values[2 * i + 1]), "f"(scaled.values[2 * i]));
-    }
-    std::uint64_t packed;
-    asm("mov.b64 %0, {%1, %2, %3, %4};"
-        : "=l"(packed)
-        : "h"(pairs[0]), "h"(pairs[1]), "h"(pairs[2]), "h"(pairs[3]));
-    return packed;
+    const float* v = scaled.values;
+    return narrow_to_e4m3(v[0], v[1], v[2], v[3]) |
+           std::uint64_t{narrow_to_e4m3(v[4], v[5], v[6], v[7])} << 32;
   }
-#endif
   std::uint64_t codes = 0;
 #pragma unroll
   for (int i = 0; i < kChunkColumns; ++i) {

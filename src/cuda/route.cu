@@ -2,9 +2,9 @@
 // slot l. Latency is what counts: one trip to memory, then two warp reductions for each slot.
 #include <type_traits>
 
-#include "cuda/device.h"
+#include "backend/cuda_device.h"
 #include "cuda/route.h"
-#include "cuda/route_warp.cuh"
+#include "cuda/route_common.cuh"
 
 namespace moefuse::cuda {
 namespace {
@@ -176,13 +176,6 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) route_kernel(const Ro
   const float score = slot_score(job, token, id, row);
   const float sum = warp_sum(score);
   if (has_slot) store_route(job, token, lane, id, final_weight(job.rule, score, sum));
-}
-
-bool suits_blocks(const RoutingJob& job) {
-  const RoutingRule& rule = job.rule;
-  return job.tokens <= 128 && rule.num_experts > 64 && rule.num_experts <= kMostBlockExperts &&
-         rule.table == nullptr && !is_softmax(rule.score) &&
-         (rule.groups == 1 || rule.groups * kLanes == rule.num_experts);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 // One block routes one token, with a thread for each expert. For a few tokens and many experts this
 // is a shorter chain of dependent instructions than a warp's, and gives the same bits.
-#include "cuda/route_warp.cuh"
+#include "cuda/route_common.cuh"
 
 namespace moefuse::cuda {
 namespace {
+
+constexpr int kMostBlockExperts = 1024;
 
 // The largest of the warp's values, and the largest of the rest.
 __device__ __forceinline__ uint2 best_two(std::uint32_t value, int lane) {
@@ -92,6 +94,14 @@ __global__ void __launch_bounds__(kMostBlockExperts) route_block_kernel(const Ro
 }
 
 }  // namespace
+
+// Scores must need nothing of the rest of the row, and a group must be one warp's experts.
+bool suits_blocks(const RoutingJob& job) {
+  const RoutingRule& rule = job.rule;
+  return job.tokens <= 128 && rule.num_experts > 64 && rule.num_experts <= kMostBlockExperts &&
+         rule.table == nullptr && !is_softmax(rule.score) &&
+         (rule.groups == 1 || rule.groups * kLanes == rule.num_experts);
+}
 
 void route_by_blocks(const RoutingJob& job, const Queue& queue) {
   const Grid grid{static_cast<unsigned>(job.tokens),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/codecs/bf16x2.h"
 #include "cuda/launch.cuh"
 #include "cuda/stage_rows.h"
 #include "formats/quantizers.h"
@@ -83,7 +84,7 @@ __device__ __forceinline__ Chunk unpack_bf16(uint4 packed) {
   Chunk chunk;
 #pragma unroll
   for (int i = 0; i < kChunkColumns; ++i) {
-    chunk.values[i] = float_from_bits(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000U);
+    chunk.values[i] = i % 2 == 0 ? low_value(words[i / 2]) : high_value(words[i / 2]);
   }
   return chunk;
 }
@@ -92,9 +93,7 @@ __device__ __forceinline__ uint4 pack_bf16(const Chunk& chunk) {
   std::uint32_t words[kChunkColumns / 2];
 #pragma unroll
   for (int i = 0; i < kChunkColumns / 2; ++i) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-        : "=r"(words[i])
-        : "f"(chunk.values[2 * i + 1]), "f"(chunk.values[2 * i]));
+    words[i] = round_pair(chunk.values[2 * i], chunk.values[2 * i + 1]);
   }
   return {words[0], words[1], words[2], words[3]};
 }
@@ -109,8 +108,7 @@ __device__ __forceinline__ Chunk load_chunk(const QuantizeJob& job, std::int64_t
     const std::uint32_t words[] = {halves.x, halves.y, halves.z, halves.w};
 #pragma unroll
     for (int i = 0; i < kChunkColumns; ++i) {
-      const auto half = static_cast<std::uint16_t>(words[i / 2] >> (i % 2 * 16));
-      asm("cvt.f32.f16 %0, %1;" : "=f"(chunk.values[i]) : "h"(half));
+      chunk.values[i] = fp16_value(words[i / 2], i % 2);
     }
   } else {
     const float4 low = reinterpret_cast<const float4*>(packed)[2 * index];

@@ -16,7 +16,7 @@ struct StageRows {
   // The static multiplier of fp8_tensor and nvfp4, on the device. Codes bring their own instead.
   const float* static_scale = nullptr;
 
-  // With `scales`, for the fp8_* formats: `out` takes E4M3 codes [rows, columns], and `scales`
+  // With `scales`, from values to fp8_*: `out` takes E4M3 codes [rows, columns], and `scales`
   // takes every multiplier as FP32 [rows, ceil(columns / 128)] for fp8_block, or else [rows].
   // Without: `out` takes BF16 [rows, columns] holding code * block scale, which is exact except for
   // fp8_token and fp8_block; the GEMM applies the static or tensor scale. It may alias BF16 values.

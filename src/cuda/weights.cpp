@@ -67,18 +67,12 @@ DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
     require_whole_fragments(other.weights);
   }
   view_.policy = policy_for(first, spec.act_format);
-  // Where the halves differ, the other policy is the general one.
-  if (view_.policy == PolicyId::kMxInt4 || view_.policy == PolicyId::kFp8BlockRows) {
-    view_.policy = policy_for(other, spec.act_format);
-  }
   view_.gated = second != nullptr;
   view_.experts = matrix.experts;
   view_.features = matrix.rows;
   view_.depth = matrix.columns;
-  view_.layout = {
-      matrix.scale_dtype == other.weights.scale_dtype ? matrix.scale_dtype : DType::kFloat32,
-      matrix.zero_point != nullptr || other.weights.zero_point != nullptr,
-      matrix.block_columns == kSlabDepth};
+  view_.layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
+                  matrix.block_columns == kSlabDepth};
 
   with_policy(view_.policy, [&]<typename Policy>(Policy) {
     if constexpr (Packed<Policy>) view_.chunk_bytes = chunk_bytes<Policy>(view_.layout);

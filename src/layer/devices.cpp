@@ -4,9 +4,9 @@
 
 #include <array>
 
+#include "backend/cuda_device.h"
 #include "backend/memory.h"
 #include "cpu/backend.h"
-#include "cuda/device.h"
 
 namespace moefuse {
 namespace {

@@ -92,8 +92,13 @@ int scale_group(std::string_view name, const QuantizedView& tensor, Device devic
   for (const int group : kInt4Groups) {
     if (last_dimension(tensor.scale) * group == columns) return group;
   }
-  throw ValueError(message(name, " has shape ", shape_text(shape_of(tensor.scale)), " for rows of ",
-                           columns, " values; int4 has one scale for every 32, 64 or 128"));
+  throw ValueError(message(
+      name, " has shape ", shape_text(shape_of(tensor.scale)), " for rows of ", columns,
+      " values; int4 has one scale for every 32, 64 or 128, so cut rows at a multiple of the group",
+      columns % kInt4Groups.back() == 0
+          ? std::string()
+          : message(", such as ", columns / 128 * 128, " or ", columns / 128 * 128 + 128,
+                    " for groups of 128")));
 }
 
 void refuse_extra(std::string_view name, const TensorView& part, Format format) {

@@ -5,8 +5,8 @@
 #include <chrono>
 #include <numeric>
 
+#include "backend/cuda_device.h"
 #include "backend/memory.h"
-#include "cuda/device.h"
 #include "cuda/stopwatch.h"
 #include "layer/checks.h"
 #include "layer/tuning_file.h"

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "backend/arena.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
 
@@ -93,9 +94,9 @@ class ReferenceBackend final : public Backend {
   [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return true; }
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
-    WorkspaceCutter cutter(nullptr);
-    cut(cutter, tokens, top_k);
-    return cutter.bytes();
+    Arena arena;
+    cut(arena, tokens, top_k);
+    return arena.size();
   }
 
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
@@ -108,8 +109,8 @@ class ReferenceBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
-    WorkspaceCutter cutter(pass.workspace);
-    const Scratch scratch = cut(cutter, pass.x.rows, pass.routes.top_k);
+    Arena arena(pass.workspace);
+    const Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
     scratch.sorted.sort(pass.routes, pass.x.rows);
     read_input(pass, scratch);
     project_up(pass, scratch);
@@ -128,12 +129,12 @@ class ReferenceBackend final : public Backend {
   }
 
  private:
-  Scratch cut(WorkspaceCutter& cutter, std::size_t tokens, int top_k) const {
+  Scratch cut(Arena& arena, std::size_t tokens, int top_k) const {
     const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
     const auto rows = [&](std::size_t count, std::size_t columns) {
-      return Rows{cutter.take<float>(count * columns), columns};
+      return Rows{arena.take_span<float>(count * columns), columns};
     };
-    return {{cutter.take<int>(spec_.stored_experts() + 1), cutter.take<int>(pairs)},
+    return {{arena.take_span<int>(spec_.stored_experts() + 1), arena.take_span<int>(pairs)},
             rows(tokens, spec_.hidden),
             rows(pairs, spec_.intermediate),
             rows(pairs, spec_.hidden)};

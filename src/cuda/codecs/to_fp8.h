@@ -139,7 +139,12 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
 };
 
 // To E5M2, which holds every code exactly under 27 successive scales. The stored scale is the byte
-// for 0.5, and the other magnitudes lie at fixed distances from it.
+// s for 0.5, which is 4 * (FP32's exponent field - 127 + 15 - 1). With 4 for a doubling:
+//
+//   magnitude   0   0.5   1     1.5   2     3      4      6
+//   byte        0   s     s+4   s+6   s+8   s+10   s+12   s+14
+//
+// A NaN scale is stored as the s whose last byte is NaN, here and below.
 struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
   static constexpr bool kE5M2 = true;
   static constexpr float kLeastScale = 0x1p-13F;

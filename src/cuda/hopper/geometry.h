@@ -57,8 +57,8 @@ template <Packed Policy>
 inline constexpr int kMaxTileTokensOf<Policy> =
     Policy::kCodeBytes > 1024 && !Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
 
-// Four-bit weights on few tokens are bound by the latency of decoding. Narrow tiles need so few
-// registers that two blocks fit a multiprocessor, and each hides the other's.
+// On few tokens, four-bit weights are bound by the latency of decoding to BF16. Narrow tiles need
+// so few registers that two blocks fit a multiprocessor, and each hides the other's.
 inline constexpr int kNarrowTileTokens = 32;
 
 template <typename Policy>

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
   release_successor();
 
   constexpr int kLoaderRegisters = kResidentBlocks<Policy> == 1 ? 40 : 48;
-  constexpr int kGroupsRegisters = kResidentBlocks<Policy> == 1 ? 3 * 168 : 3 * 80;
+  // What the launch bounds allot to three warpgroups. Asking for more would wait for ever.
+  constexpr int kGroupsRegisters = 3 * (65536 / (kThreads * kResidentBlocks<Policy>) / 8 * 8);
   // The shuffle tells the compiler that a warp's lanes agree, which wgmma's operands need.
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
   if (warp >= kConsumerWarps) {

@@ -7,6 +7,8 @@
 namespace moefuse::cuda::portable {
 
 // Lies in the ring of stages while that is empty. A thread has one pair.
+//
+//   tiles | warp_tiles | counts: for each expert, a byte for each warp | first_tiles: one for each
 struct alignas(16) BlockSort {
   struct Tile {
     std::uint16_t expert;
@@ -25,7 +27,8 @@ struct alignas(16) BlockSort {
     const int expert =
         threadIdx.x < pairs ? routes.local_expert(threadIdx.x / slots, threadIdx.x % slots) : -1;
 
-    // For each expert, a byte with each warp's count, and then its first tile among its warp's.
+    // An expert's first tile is counted among those of the warp that has it.
+    static_assert(kWarps == sizeof(std::uint64_t) && sizeof(BlockSort) == block_sort_bytes(0));
     const int experts = routes.routed_experts + routes.shared_experts;
     auto* counts = reinterpret_cast<std::uint64_t*>(this + 1);
     auto* first_tiles = reinterpret_cast<std::uint16_t*>(counts + experts);
@@ -74,6 +77,7 @@ struct alignas(16) BlockSort {
   }
 
  private:
+  // No byte is above 32, so adding the halves carries nothing from one byte to the next.
   __device__ __forceinline__ static unsigned sum_bytes(std::uint64_t bytes) {
     return __dp4a(static_cast<unsigned>(bytes) + static_cast<unsigned>(bytes >> 32), 0x01010101U,
                   0U);

@@ -19,6 +19,11 @@ inline constexpr int kMaxTileTokens = 64;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kTaskTableBytes = 3456;
 
+// What a block's own sort needs of the ring of stages.
+MOEFUSE_HD constexpr int block_sort_bytes(int experts) {
+  return 12 * kThreads + 4 * kWarps + 10 * experts;
+}
+
 // Input bytes of one token in one step. Four-bit weights take two chunks, to spread a step's
 // fixed cost over as many bytes of weights as the other formats have.
 template <typename Policy>
@@ -49,7 +54,9 @@ template <typename Rows>
 inline constexpr int kStepBytes<Quantizing<Rows>> = 256;
 
 template <typename Policy>
-inline constexpr bool kQuantizes = Fp8Operands<Policy>&& kStepBytes<Policy> == 256;
+inline constexpr bool kQuantizes = false;
+template <typename Rows>
+inline constexpr bool kQuantizes<Quantizing<Rows>> = true;
 
 struct Geometry {
   int split_log2 = 0;

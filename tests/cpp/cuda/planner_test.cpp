@@ -135,6 +135,12 @@ TEST(GpuPlanner, BlocksSortForThemselvesOnlyWithAThreadForEachPair) {
   EXPECT_EQ(planner.sorter(1, 8, {Kernel::kWgmma, 16}), Sorter::kKernel);
 }
 
+TEST(GpuPlanner, BlocksSortForThemselvesOnlyIfTheirSharedMemoryHoldsEveryExpert) {
+  const Layer layer{PolicyId::kMxfp4, 2048, 768, 4096};
+  EXPECT_EQ(layer.planner(kH100, true).sorter(2, 8, {Kernel::kMma, 2}), Sorter::kEveryBlock);
+  EXPECT_EQ(layer.planner(kAda, false).sorter(2, 8, {Kernel::kMma, 2}), Sorter::kKernel);
+}
+
 TEST(GpuPlanner, ABatchInvariantLayerKeepsOneOrderOfSummation) {
   for (const bool has_wgmma : {false, true}) {
     const Planner planner = Layer{PolicyId::kNvfp4, 2048, 768, 128, true}.planner(kH100, has_wgmma);

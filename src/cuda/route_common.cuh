@@ -2,6 +2,7 @@
 // multiplication, so that both round alike.
 #pragma once
 
+#include "cuda/codecs/bf16x2.h"
 #include "cuda/launch.cuh"
 #include "formats/routing.h"
 
@@ -9,7 +10,6 @@ namespace moefuse::cuda {
 
 inline constexpr int kLanes = 32;
 inline constexpr unsigned kAllLanes = ~0U;
-inline constexpr int kMostBlockExperts = 1024;
 
 // A lane's elements of a row, as loaded. Decoding them later lets all the loads overlap.
 template <int kHeld>
@@ -32,8 +32,7 @@ struct RawRow {
   }
 
   __device__ __forceinline__ float decode(DType dtype, int i) const {
-    float half = 0;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(static_cast<std::uint16_t>(bits[i])));
+    const float half = fp16_value(bits[i], 0);
     const float wide = float_from_bits(bits[i] << (dtype == DType::kBFloat16 ? 16 : 0));
     return dtype == DType::kFloat16 ? half : wide;
   }
@@ -52,7 +51,7 @@ __device__ __forceinline__ float key_of(std::uint32_t rank) {
   return float_from_bits((rank >> 31) != 0 ? rank & 0x7FFFFFFFU : ~rank);
 }
 
-// For scores that need nothing of the rest of the row, and groups, if any, of kLanes experts.
+bool suits_blocks(const RoutingJob& job);
 void route_by_blocks(const RoutingJob& job, const Queue& queue);
 
 }  // namespace moefuse::cuda

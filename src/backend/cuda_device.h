@@ -1,5 +1,5 @@
-// CUDA devices and their memory, as plain C++ sees them. Defined only when MOEFUSE_WITH_CUDA is:
-// backend/memory.h has the forms that work in every build and on every device.
+// CUDA devices and their memory, as plain C++ sees them. src/cuda defines them, in builds that have
+// it. memory.h has the forms that work in every build and on every device.
 #pragma once
 
 #include <cstddef>
