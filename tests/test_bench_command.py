@@ -331,7 +331,8 @@ def test_tune_saves_what_bench_then_uses(bench, device, capsys):
 def test_info_lists_back_ends_and_formats(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert "reference" in printed and re.search(r"mxfp4 +4\.25 +bf16, mxfp8, mxfp4", printed)
+    assert "reference" in printed
+    assert re.search(r"mxfp4 +4\.25 +bf16, fp8_token, mxfp8, mxfp4", printed)
 
 
 def test_the_demo_checks_and_times(monkeypatch, capsys):

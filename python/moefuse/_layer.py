@@ -238,7 +238,7 @@ class MoE:
             pair_weights = torch.empty((tokens, slots), dtype=torch.float32, device=device)
             pair_rows = torch.empty(tokens * slots, dtype=torch.int32, device=device)
         if out is None and finalize and native_x is x:
-            out = torch.empty_like(native_x)
+            out = torch.empty_like(x)
         elif out is None:
             dtype = x.dtype if finalize and isinstance(x, torch.Tensor) else torch.bfloat16
             out = torch.empty(shape, dtype=dtype, device=device)
