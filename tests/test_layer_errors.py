@@ -177,3 +177,37 @@ def test_the_environment_picks_the_back_end_of_its_kind_of_device(backend, monke
     monkeypatch.setenv("MOEFUSE_BACKEND", "fast")
     with pytest.raises(ValueError, match="MOEFUSE_BACKEND is 'fast'"):
         mf.MoE(**arguments)
+
+
+def test_leading_dimensions_must_be_equal_or_flat(backend):
+    layer = mf.MoE(**random_layer(backend, router=mf.Router("softmax", 2)))
+    x, _ = random_input(layer, 6)
+    logits = x[:, :4].float()
+    routes = layer.router(logits)
+
+    def op(x, *routing):
+        return torch.ops.moefuse.moe(layer.op_id, x, *routing)
+
+    def direct(x, first, second=None):
+        if second is not None:
+            return layer(x, mf.Routes(first, second))
+        return layer(x, first if first.is_floating_point() else mf.Routes.from_packed(first))
+
+    for call in (direct, op):
+        for parts in ([logits], [*routes], [routes.packed()]):
+            expected = call(x, *parts)
+            for of_x, of_routing in [((2, 3), (2, 3)), ((2, 3), (6,)), ((6,), (3, 2))]:
+                y = call(x.view(*of_x, -1), *(part.view(*of_routing, -1) for part in parts))
+                assert y.shape[:-1] == of_x and same_bits(y.view(6, -1), expected)
+            with pytest.raises(ValueError, match=r"x has shape \[2, 3, 256\], routing \[3, 2, "):
+                call(x.view(2, 3, -1), *(part.view(3, 2, -1) for part in parts))
+        with pytest.raises(ValueError, match=r"routes.weights \[3, 2, 2\]"):
+            call(x, routes.ids.view(2, 3, 2), routes.weights.view(3, 2, 2))
+
+
+def test_input_ids_must_be_shaped_like_the_tokens():
+    layer = mf.MoE(**GOOD, router=mf.Router("hash", 1, table=torch.arange(4).int()[:, None]))
+    x, logits, words = weights(2, 3, 16), weights(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64)
+    assert same_bits(layer(x, logits, input_ids=words), layer(x, logits, input_ids=words.view(6)))
+    with pytest.raises(ValueError, match=r"input_ids \[3, 2\]"):
+        layer(x, logits, input_ids=words.T)

@@ -40,6 +40,31 @@ def is_supported(format: str, act_format: str) -> bool:
     return bool(lib.pair_is_supported(format, act_format))
 
 
+def _check_token_shapes(
+    x_shape: torch.Size,
+    choices: torch.Tensor,
+    weights: torch.Tensor | None,
+    input_ids: torch.Tensor | None,
+) -> None:
+    """The library only counts rows, so it would pair [2, 3] tokens with the routes of [3, 2].
+
+    `choices` are the logits or the ids. A flat list of tokens goes with any shape.
+    """
+    leading = [x_shape[:-1], choices.shape[:-1]]
+    if weights is not None:
+        leading.append(weights.shape[:-1])
+    if input_ids is not None:
+        leading.append(input_ids.shape)
+    if leading.count(leading[0]) == len(leading) or len({s for s in leading if len(s) > 1}) < 2:
+        return
+    given = {"routing": choices, "routes.weights": weights, "input_ids": input_ids}
+    shapes = (f"{name} {list(part.shape)}" for name, part in given.items() if part is not None)
+    raise ValueError(
+        f"x has shape {list(x_shape)}, {', '.join(shapes)}; "
+        "their leading dimensions must be equal, or flattened to one"
+    )
+
+
 class MoE:
     """A whole Mixture-of-Experts layer, for inference, on the device that holds its weights.
 
@@ -218,15 +243,17 @@ class MoE:
         logits = ids = weights = None
         if isinstance(routing, Routes):
             ids, weights = routes_to_native(routing)
-            ids = ids.contiguous()
+            choices = ids = ids.contiguous()
             weights = None if weights is None else weights.contiguous()
         elif isinstance(routing, torch.Tensor):
-            logits = routing.contiguous()
+            choices = logits = routing.contiguous()
         else:
             raise TypeError(f"routing must be logits or Routes, got {type(routing).__name__}")
         if input_ids is not None:
             require_type("input_ids", input_ids, torch.Tensor)
             input_ids = dense(input_ids)
+        if len(shape) > 2 or choices.ndim > 2:
+            _check_token_shapes(shape, choices, weights, input_ids)
 
         device = self._device
         pair_weights = pair_rows = None
