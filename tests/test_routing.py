@@ -287,3 +287,27 @@ def test_bad_logits_are_refused(device):
     if device.type == "cuda":
         with pytest.raises(ValueError, match="bias is on cpu"):
             router(torch.zeros(1, 16, device=device))
+
+
+def test_packing_keeps_ids_out_of_range(device):
+    kept = [0, 32767, -1, -2, -32768]
+    for dtype, beyond in [(torch.int32, []), (torch.int64, [2**32 + 1, -(2**32) - 1])]:
+        beyond = [32768, 65535, 65537, -32769, -65535, *beyond]
+        ids = torch.tensor([kept + beyond], dtype=dtype, device=device)
+        routes = mf.Routes.from_packed(mf.Routes(ids, torch.full_like(ids, -3).float()).packed())
+        assert routes.ids.tolist() == [kept + [-32768] * len(beyond)]
+        assert (routes.weights == -3).all()
+
+
+@pytest.mark.parametrize(
+    ("ids", "weights", "error", "text"),
+    [
+        (torch.ones(3, 2), torch.ones(3, 2), TypeError, "ids has dtype torch.float32"),
+        (torch.ones(3, 2).int(), torch.ones(3, 2).int(), TypeError, "weights has dtype torch.int"),
+        (torch.ones(3, 2).int(), torch.ones(3, 1), ValueError, r"weights has shape \[3, 1\]"),
+        (torch.ones(3, 2).int(), torch.ones(3, 2, device="meta"), ValueError, "is on meta"),
+    ],
+)
+def test_packing_refuses_what_a_layer_would(ids, weights, error, text):
+    with pytest.raises(error, match=text):
+        mf.Routes(ids, weights).packed()

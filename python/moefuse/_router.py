@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import dense, dense_or_none, require_type
+from moefuse._arguments import MAX_EXPERTS, dense, dense_or_none, require_type
 from moefuse._native import lib
 from moefuse._ops import is_tracing, route
 
@@ -44,11 +44,28 @@ class Routes:
         return self._weights
 
     def packed(self) -> torch.Tensor:
-        """The packed form, which rounds the weights to BF16 and holds ids below 32768."""
-        if self._weights is None:
-            return self._ids
-        bits = self._weights.to(torch.bfloat16).view(torch.int16).to(torch.int32)
-        return self._ids.to(torch.int32) << 16 | bits & 0xFFFF
+        """The packed form, which rounds the weights to BF16.
+
+        An id that 16 bits cannot hold becomes -32768, so that it stays outside every layer.
+        """
+        ids, weights = self._ids, self._weights
+        if weights is None:
+            return ids
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"ids has dtype {ids.dtype}; expected torch.int32 or torch.int64")
+        if weights.dtype not in (torch.float32, torch.bfloat16):
+            raise TypeError(
+                f"weights has dtype {weights.dtype}; expected torch.float32 or torch.bfloat16"
+            )
+        if weights.shape != ids.shape:
+            raise ValueError(
+                f"weights has shape {list(weights.shape)}, but ids has {list(ids.shape)}"
+            )
+        if weights.device != ids.device:
+            raise ValueError(f"weights is on {weights.device}, but ids is on {ids.device}")
+        ids = ids.masked_fill((ids < -MAX_EXPERTS) | (ids >= MAX_EXPERTS), -MAX_EXPERTS)
+        bits = weights.to(torch.bfloat16).view(torch.int16).to(torch.int32)
+        return ids.to(torch.int32) << 16 | bits & 0xFFFF
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter((self.ids, self.weights))
