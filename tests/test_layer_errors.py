@@ -121,6 +121,10 @@ def test_a_bad_call_is_refused_and_the_next_works(backend):
         ({"routing": mf.Routes(ids, weights.half())}, TypeError, "routes.weights has dtype"),
         ({"out": x.float()}, TypeError, "out has dtype float32; expected bfloat16"),
         ({"out": x[:5].clone()}, ValueError, r"out has shape \[5, 256\].* \[6, 256\]"),
+        ({"x": x.to("meta")}, ValueError, "x is on meta"),
+        ({"routing": logits.to("meta")}, ValueError, "routing is on meta"),
+        ({"out": x.to("meta")}, ValueError, "out is on meta"),
+        ({"finalize": "no"}, TypeError, "finalize must be of type bool"),
         ({"out": 0}, TypeError, "out must be a tensor"),
         ({"out": x.clone(), "finalize": False}, ValueError, r"\[12, 256\]"),
         ({"workspace": x.float()}, TypeError, "workspace has dtype float32"),
@@ -143,6 +147,8 @@ def test_bad_queries_are_refused():
         layer.plan(1.5)
     with pytest.raises(ValueError, match="top_k is 0"):
         layer.tactics(1, 0)
+    with pytest.raises(ValueError, match="device is 'banana'"):
+        mf.backends("banana")
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(layer)
 

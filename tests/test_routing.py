@@ -311,3 +311,23 @@ def test_packing_keeps_ids_out_of_range(device):
 def test_packing_refuses_what_a_layer_would(ids, weights, error, text):
     with pytest.raises(error, match=text):
         mf.Routes(ids, weights).packed()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_logits_may_have_any_number_of_dimensions(device, packed):
+    table = torch.tensor([[0, 1], [3, 2], [1, 3]], dtype=torch.int32, device=device)
+    logits, words = torch.randn(6, 4, device=device), torch.arange(6, device=device) % 3
+    leading = (1, 2, 1, 3)
+    hashed = mf.Router("hash", 2, table=table)
+    for router, given in [(mf.Router("softmax", 2), []), (hashed, [words])]:
+        flat = router(logits, *given, packed=packed)
+        nested = router(logits.view(*leading, 4), *(w.view(leading) for w in given), packed=packed)
+        for got, expected in zip(nested, flat, strict=True):
+            assert torch.equal(got, expected.view(*leading, 2))
+    with pytest.raises(ValueError, match=r"input_ids has shape \[1, 3, 1, 2\]"):
+        hashed(logits.view(*leading, 4), words.view(1, 3, 1, 2))
+
+
+def test_logits_on_meta_are_refused():
+    with pytest.raises(ValueError, match="logits is on meta"):
+        mf.Router("softmax", 2)(torch.ones(3, 4, device="meta"))

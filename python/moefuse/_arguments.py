@@ -17,6 +17,14 @@ def require_type(name: str, value: object, kind: type, *, optional: bool = False
         raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
 
 
+def check_readable(**arguments: object) -> None:
+    """Explains a failed call: torch cannot even hand the library a tensor on, say, meta."""
+    for name, value in arguments.items():
+        device = getattr(value, "device", None)
+        if isinstance(device, torch.device) and device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} is on {device}; moefuse runs on cpu and cuda") from None
+
+
 def as_int(name: str, value: Any) -> int:
     """An integer of any kind, if it fits the library's."""
     try:

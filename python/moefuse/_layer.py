@@ -9,7 +9,7 @@ import torch
 
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
-from moefuse._arguments import as_int, as_int_or_none, dense, require_type
+from moefuse._arguments import as_int, as_int_or_none, check_readable, dense, require_type
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import allocate, from_device, lib
 from moefuse._ops import is_tracing, register_layer, traced_call
@@ -232,7 +232,7 @@ class MoE:
         Routes. The result has x's shape and dtype, which is BF16 for quantised x. With `out`,
         `workspace` and contiguous inputs, nothing is allocated.
         """
-        if is_tracing() and finalize and isinstance(x, torch.Tensor):
+        if is_tracing() and finalize is True and isinstance(x, torch.Tensor):
             parts = routes_to_native(routing) if isinstance(routing, Routes) else (routing, None)
             return traced_call(self._op_id, x, *parts, input_ids, out, workspace)
         # A decode step runs this once for each layer, so it is kept flat.
@@ -257,7 +257,8 @@ class MoE:
 
         device = self._device
         pair_weights = pair_rows = None
-        if not finalize:
+        if finalize is not True:
+            require_type("finalize", finalize, bool)
             tokens = shape[:-1].numel()
             top_k = ids.shape[-1] if ids is not None and ids.ndim else None
             slots = (top_k or (self._router.top_k if self._router else 0)) + self.shared_experts
@@ -272,10 +273,15 @@ class MoE:
         elif isinstance(out, torch.Tensor) and out.shape != shape:
             raise ValueError(f"out has shape {list(out.shape)}; it must be {list(shape)}")
 
-        # fmt: off
-        _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
-             pair_weights, pair_rows)
-        # fmt: on
+        try:
+            # fmt: off
+            _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
+                 pair_weights, pair_rows)
+            # fmt: on
+        except (RuntimeError, BufferError):
+            buffers = {"out": out, "workspace": workspace}
+            check_readable(x=x, routing=choices, weights=weights, input_ids=input_ids, **buffers)
+            raise
         if pair_weights is None or pair_rows is None:
             return out
         return ExpertOutputs(out, pair_weights, pair_rows)

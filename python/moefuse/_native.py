@@ -41,8 +41,15 @@ def to_device(index: int) -> torch.device:
     return torch.device("cpu") if index < 0 else torch.device("cuda", index)
 
 
+def parse_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device is {device!r}, but must be cpu, cuda or cuda:N") from error
+
+
 def from_device(device: torch.device | str) -> int:
-    device = torch.device(device)
+    device = parse_device(device)
     if device.type == "cpu":
         return -1
     if device.type != "cuda":

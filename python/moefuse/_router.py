@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import MAX_EXPERTS, dense, dense_or_none, require_type
+from moefuse._arguments import MAX_EXPERTS, check_readable, dense, dense_or_none, require_type
 from moefuse._native import lib
 from moefuse._ops import is_tracing, route
+
+_MAX_RANK = 4  # Of the library's tensors.
 
 
 class Routes:
@@ -125,10 +127,26 @@ class Router:
                 *route(logits, input_ids, self.method, self.top_k, *options, self.table)
             )
             return Routes.from_packed(routes.packed()) if packed else routes
+        if logits.ndim > _MAX_RANK:
+            leading = logits.shape[:-1]
+            if input_ids is not None:
+                if input_ids.shape != leading:
+                    raise ValueError(
+                        f"input_ids has shape {list(input_ids.shape)}; it must be {list(leading)}"
+                    )
+                input_ids = input_ids.flatten()
+            flat = self(logits.flatten(0, -2), input_ids, packed=packed)
+            if packed:
+                return Routes.from_packed(flat.packed().unflatten(0, leading))
+            return Routes(flat.ids.unflatten(0, leading), flat.weights.unflatten(0, leading))
         ids = torch.empty((*logits.shape[:-1], self.top_k), dtype=torch.int32, device=logits.device)
         weights = None if packed else torch.empty_like(ids, dtype=torch.float32)
         fields = router_to_native(self)
-        lib.route_logits(dense(logits), fields, ids, weights, dense_or_none(input_ids))
+        try:
+            lib.route_logits(dense(logits), fields, ids, weights, dense_or_none(input_ids))
+        except (RuntimeError, BufferError):
+            check_readable(logits=logits, input_ids=input_ids)
+            raise
         return Routes.from_packed(ids) if weights is None else Routes(ids, weights)
 
 

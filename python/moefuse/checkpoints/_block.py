@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from moefuse._native import from_device, to_device
+from moefuse._native import from_device, parse_device, to_device
 from moefuse._ops import forbid_backward
 from moefuse._router import Router, Routes
 from moefuse.checkpoints._checkpoint import Checkpoint, Expert, StoredBlock
@@ -33,10 +33,7 @@ class Options:
 
 def usable_device(device: torch.device | str) -> torch.device:
     """The device with its index filled in."""
-    try:
-        named = torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"device is {device!r}, but must be cpu, cuda or cuda:N") from error
+    named = parse_device(device)
     if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {named}, but torch sees {torch.cuda.device_count()} GPUs")
     return to_device(from_device(named))
