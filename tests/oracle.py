@@ -4,16 +4,8 @@ import math
 
 import torch
 
-from moefuse.fuzz._oracle import (
-    GATED,
-    activate,
-    activation_of,
-    decode,
-    fake_quantize,
-    gate_and_up,
-    local_slots,
-    rounds_on_decoding,
-)
+from moefuse._plain import GATED, activate, decode, fake_quantize
+from moefuse.fuzz._oracle import activation_of, gate_and_up, local_slots, rounds_on_decoding
 
 # The largest relative error of any one row.
 TOLERANCE = {

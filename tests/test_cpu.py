@@ -13,7 +13,7 @@ import torch
 
 import moefuse as mf
 from layers import FORMATS, PAIRS, random_input, random_layer, same_bits
-from moefuse.fuzz._oracle import ACTIVATIONS, GATED
+from moefuse._plain import ACTIVATIONS, GATED
 
 
 @pytest.fixture(params=[name for name in mf.backends("cpu") if name != "reference"])

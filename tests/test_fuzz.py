@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import moefuse as mf
+from moefuse._plain import ACT_FORMATS, ACTIVATIONS
 from moefuse.cli import _fuzz, main
-from moefuse.fuzz._case import ACT_FORMATS, METHODS, draw_case
+from moefuse.fuzz._case import METHODS, draw_case
 from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, map_parts
-from moefuse.fuzz._oracle import ACTIVATIONS
 from moefuse.fuzz._trial import run_case
 
 # Each seed with what it is kept for, so that a change to the generator cannot hollow it out.

@@ -18,7 +18,7 @@ from layers import (
     run_poisoned,
     same_bits,
 )
-from moefuse.fuzz._oracle import ACTIVATIONS
+from moefuse._plain import ACTIVATIONS
 from oracle import TOLERANCE, Expected
 
 

@@ -18,7 +18,7 @@ from layers import (
     run_poisoned,
     same_bits,
 )
-from moefuse.fuzz._oracle import decode
+from moefuse._plain import decode
 from oracle import Expected
 
 

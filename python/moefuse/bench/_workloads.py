@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-UNGATED_ACTIVATIONS = ("relu2", "relu", "gelu", "silu", "identity")
+from moefuse._plain import GATED
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Workload:
 
     @property
     def gated(self) -> bool:
-        return self.activation not in UNGATED_ACTIVATIONS
+        return self.activation in GATED
 
     @property
     def w1_rows(self) -> int:

@@ -1,23 +1,12 @@
 """Compares a loaded block with plain FP32 torch on the dequantised, stored weights."""
 
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 
 from moefuse._activation import Activation
+from moefuse._plain import activate
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._checkpoint import Expert, StoredBlock
 from moefuse.checkpoints._matrix import Matrix
-
-_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "geglu": F.gelu,
-    "geglu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda z: F.relu(z).square(),
-}
 
 
 def _project(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
@@ -26,18 +15,8 @@ def _project(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
 
 
 def _run_expert(expert: Expert, activation: Activation, x: torch.Tensor) -> torch.Tensor:
-    z, *up = (_project(matrix, x) for matrix in expert[:-1])
-    if activation.name == "swiglu":
-        given = (activation.alpha, activation.beta, activation.limit)
-        alpha, beta, limit = (
-            default if value is None else float(value)  # type: ignore[arg-type]
-            for value, default in zip(given, (1.0, 0.0, torch.inf), strict=True)
-        )
-        gate = z.clamp(max=limit)
-        h = gate * torch.sigmoid(alpha * gate) * (up[0].clamp(-limit, limit) + beta)
-    else:
-        h = _FUNCTIONS[activation.name](z) * (up[0] if up else 1)
-    return _project(expert[-1], h)
+    halves = [_project(matrix, x) for matrix in expert[:-1]]
+    return _project(expert[-1], activate(activation, 0, halves[0], halves[-1]))
 
 
 def _reference(stored: StoredBlock, block: Block, x: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ from rich.table import Table
 
 import moefuse as mf
 from moefuse._native import lib
+from moefuse._plain import ACT_FORMATS
 
-_ACT_FORMATS = ("bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4")
 # The row length at which a format's size is shown, where its scales make that matter.
 _COLUMNS = 4096
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     # The library's table also knows fp8_channel by the name of its activations.
     for name in (str(name) for name in lib.format_bits() if name != "fp8_token"):
         bits = 8 * mf.bytes_per_element(name, _COLUMNS)
-        paired = (act for act in _ACT_FORMATS if mf.is_supported(name, act))
+        paired = (act for act in ACT_FORMATS if mf.is_supported(name, act))
         formats.add_row(name, f"{bits:.4g}", ", ".join(paired))
     Console(markup=False, highlight=False).print(devices, formats)
     return 0

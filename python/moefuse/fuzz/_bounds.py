@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from moefuse._plain import GATED, activate, decode, fake_quantize
 from moefuse.fuzz import _oracle as oracle
 from moefuse.fuzz._case import Case
 
@@ -77,7 +78,7 @@ class Bounds:
         self._runs = list(zip(used.tolist(), map(slice, [0, *ends], ends), strict=False))
 
         x = case.x.bfloat16().float()
-        rows = oracle.fake_quantize(x, self._act_format, arguments.get("x_scale"))[tokens]
+        rows = fake_quantize(x, self._act_format, arguments.get("x_scale"))[tokens]
         on_input = arguments["weight_on_input"]
         h, doubt = self._first_gemm(rows * weights if on_input else rows)
         # FP8 tensor-core kernels may quantise h without first rounding it to BF16.
@@ -101,7 +102,7 @@ class Bounds:
         self._steps = by_token(step_squares * repeats).sqrt()[..., 0]
 
     def _decode(self, weights: Any, expert: int) -> torch.Tensor:
-        values = oracle.decode(weights, expert, self._on_gpu and self._act_format == "fp8_token")
+        values = decode(weights, expert, self._on_gpu and self._act_format == "fp8_token")
         if self._on_gpu and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
             return values.bfloat16().double()
         return values
@@ -109,7 +110,7 @@ class Bounds:
     def _first_gemm(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """h, and how far the library's may be from it."""
         activation = oracle.activation_of(self._arguments)
-        gated = activation.name in oracle.GATED
+        gated = activation.name in GATED
         sums = rows.new_empty(1 + gated, len(rows), self._arguments["w2"].shape[2])
         norms = torch.empty_like(sums)
         squares = rows.square()
@@ -125,7 +126,7 @@ class Bounds:
             : len(sums), : 3 + 2 * gated
         ]
         corners = sums[:, None] + sides[..., None, None] * errors[:, None]
-        h = oracle.activate(activation, self._experts[:, None], corners[0], corners[-1])
+        h = activate(activation, self._experts[:, None], corners[0], corners[-1])
         floor = _ERF_FLOOR if "gelu" in activation.name or "geglu" in activation.name else 0
         doubt = (h[1:] - h[0]).abs().amax(0) + _FP32_SUM * h[0].abs()
         return h[0], doubt + (floor or _SIGMOID_FLOOR) * sums.abs().prod(0)
@@ -139,9 +140,9 @@ class Bounds:
             for values in (h, h - doubt, h + doubt, (h.abs() - doubt).relu(), h.abs() + doubt)
         )
         format = self._act_format, self._arguments.get("h_scale")
-        exact = oracle.fake_quantize(middle, *format)
+        exact = fake_quantize(middle, *format)
         scaled_like = torch.stack([least, most])[:, None]
-        ends = oracle.fake_quantize(torch.stack([low, high]), *format, scaled_like)
+        ends = fake_quantize(torch.stack([low, high]), *format, scaled_like)
         return exact, (ends - exact).abs().flatten(0, -3).amax(0)
 
     def _second_gemm(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import moefuse as mf
+from moefuse._plain import ACT_FORMATS, ACTIVATIONS, GATED
 from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, Random, group_of, random_arguments
-from moefuse.fuzz._oracle import ACTIVATIONS, GATED, Arguments, route
+from moefuse.fuzz._oracle import Arguments, route
 
-ACT_FORMATS = ["bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
 _WITH_BIAS = ["softmax", "deepseek_v3", "sigmoid_renorm", "minimax2", "sigmoid", "sqrt_softplus"]
 _FIXED_SUM = ["renormalize", "renormalize_naive", "llama4", "topk"]
 METHODS = [*_WITH_BIAS, *_FIXED_SUM, "topk_sigmoid", "hash"]

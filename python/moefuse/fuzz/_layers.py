@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import moefuse as mf
-from moefuse.fuzz._oracle import GATED, Arguments
+from moefuse._plain import GATED
+from moefuse.fuzz._oracle import Arguments
 
 # After "int4" comes the group size, and "z" for zero points.
 INT4_FORMATS = ["int4/32", "int4/32z", "int4/64", "int4/64z", "int4/128", "int4/128z"]
