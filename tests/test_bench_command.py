@@ -133,6 +133,15 @@ def test_each_routine_runs_its_formats(bench, flags, format, act_format, routing
     )
 
 
+def test_a_format_is_recorded_by_its_own_name(bench):
+    status, (row,) = bench(
+        f"{SHAPE} --tokens 3 --format fp8_token,fp8_channel --act_format fp8_token "
+        "--input_dtype fp8_e4m3"
+    )
+    expected = {"format": "fp8_channel", "weight_dtype": "fp8_channel", "quantized_input": "True"}
+    assert status == 0 and columns(row, expected) == expected
+
+
 def test_parallel_flags_take_this_ranks_share(bench):
     _, (row,) = bench(f"{SHAPE} --tokens 3 --tp_size 2 --ep_size 4 --ep_rank 3")
     expected = {
@@ -150,6 +159,9 @@ def test_parallel_flags_take_this_ranks_share(bench):
         (f"{SHAPE} --activation-type Swish", "unknown activation 'Swish'"),
         (f"{SHAPE} --format fp5", "fp5"),
         (f"{SHAPE} --format mxint4 --act_format nvfp4", "do not run with nvfp4"),
+        (f"{SHAPE} --quantized_input", "bf16 weights would run with bf16 activations"),
+        (f"{SHAPE} --format fp8_block --input_dtype fp8_e4m3", "x cannot be quantised"),
+        (f"{SHAPE} --format mxfp8 --act_format bf16 --quantized_input", "x cannot be quantised"),
         (f"{SHAPE} --tokens 1,0", "'0' is not a positive"),
         (f"{SHAPE} --top_k 9", "only 8 experts"),
         (f"{SHAPE} --tp_size 3", "does not divide"),

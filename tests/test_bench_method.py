@@ -168,3 +168,8 @@ def test_the_check_notices_a_wrong_row(fault, monkeypatch):
     result = bench.time(batch, ONCE)
     assert not result.ok
     assert result.error == (pytest.approx(0.02, abs=0.002) if fault == "scaled" else math.inf)
+
+
+def test_quantized_input_needs_narrow_activations():
+    with pytest.raises(ValueError, match="x cannot be quantised"):
+        Bench(Case(SMALL, "fp8_block", "cpu", quantized_input=True))

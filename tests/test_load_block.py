@@ -354,3 +354,8 @@ def test_stacked_fp8_blocks_whose_up_half_starts_inside_a_block(tmp_path, device
         for name, each in (("packed", packed), ("plain", plain))
     ]
     assert relative_error(blocks[0](x), blocks[1](x)) < 5e-3
+
+
+def test_formats_are_reported_by_their_own_names(vectors):
+    block = mf.load_block(vectors / "checkpoints" / "mixtral-bf16", quantize="fp8_token")
+    assert block.formats == ("fp8_channel", "fp8_channel")

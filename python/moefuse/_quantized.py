@@ -86,6 +86,11 @@ def to_native(tensor: torch.Tensor | QuantizedTensor, name: str) -> Any:
     return [tensor.format, dense(tensor.data), *parts, *map(operator.index, tensor.block_offset)]
 
 
+def weight_format(name: str) -> str:
+    """The library also knows fp8_channel by the name of its activations."""
+    return "fp8_channel" if name == "fp8_token" else name
+
+
 def bytes_per_element(format: str, columns: int, *, group_size: int | None = None) -> float:
     """The bytes of codes and block scales for each weight, in rows of `columns` weights."""
     sizes = as_int("columns", columns), as_int_or_none("group_size", group_size)
@@ -130,6 +135,7 @@ def quantize(
     """
     require_type("tensor", tensor, torch.Tensor)
     require_type("format", format, str)
+    format = weight_format(format)
     group_size = as_int_or_none("group_size", group_size)
     tensor = tensor.detach()
     given = tensor_scale is not None

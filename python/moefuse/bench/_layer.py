@@ -45,6 +45,8 @@ class Bench:
         self.problem = Problem(case)
         self.layers = [self._build(weights) for weights in self.problem.copies]
         self.layer = self.layers[0]
+        if case.quantized_input and self.layer.act_format == "bf16":
+            raise ValueError("x cannot be quantised: the layer runs with bf16 activations here")
         self.problem.case = replace(
             case, act_format=self.layer.act_format, backend=self.layer.backend
         )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from moefuse._native import from_device, parse_device, to_device
 from moefuse._ops import forbid_backward
+from moefuse._quantized import weight_format
 from moefuse._router import Router, Routes
 from moefuse.checkpoints._checkpoint import Checkpoint, Expert, StoredBlock
 from moefuse.checkpoints._experts import Experts, build_experts, cut_width, layout, static_scales
@@ -57,6 +58,7 @@ class _Builder:
                 f"quantize is {options.quantize!r}, but the experts of {checkpoint.files.source} "
                 f"are already {self._sample[-1].format}; leave it out to run them as they are"
             )
+        self._format = weight_format(options.quantize or self._sample[0].format)
         # A shared expert that looks like a routed one runs in the same kernels, as one more.
         self._fused = (
             self._shared is not None
@@ -113,7 +115,7 @@ class _Builder:
         shared = self._shared
         if shared is None or self._fused:
             return None
-        alike = shared[0].format == (self._options.quantize or self._sample[0].format)
+        alike = shared[0].format == self._format
         act_format = (
             self._options.act_format if alike or self._options.act_format == "bf16" else "auto"
         )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import moefuse as mf
+from moefuse._quantized import weight_format
 from moefuse.bench import _flashinfer as flashinfer
 from moefuse.bench._workloads import (
     SUITE_WORKLOADS,
@@ -121,7 +122,9 @@ def _sources(args: argparse.Namespace) -> list[tuple[Workload, list[tuple[str, i
         raise ValueError(
             "give one of --suite, --workload, --config, or a shape: --" + ", --".join(_SHAPE)
         )
-    given = [(name, args.group_size) for name in args.format or []]
+    given = [
+        (name, args.group_size) for name in dict.fromkeys(map(weight_format, args.format or []))
+    ]
     if args.config:
         from moefuse.bench._model_config import ModelConfig
 
@@ -216,6 +219,10 @@ def _routine_formats(args: argparse.Namespace) -> tuple[str, str]:
     return formats
 
 
+def _auto_may_be_fp8(format: str, args: argparse.Namespace) -> bool:
+    return format.startswith("fp8") and choose_device(args.device) != "cpu"
+
+
 def cases(args: argparse.Namespace) -> list[Case]:
     routine = flashinfer.ROUTINES.get(args.routine)
     if routine is None and (args.fp4_mode or args.cutlass_variant):
@@ -234,6 +241,13 @@ def cases(args: argparse.Namespace) -> list[Case]:
         if not mf.is_supported(format, "bf16" if act_format == "auto" else act_format):
             raise NotImplementedError(
                 f"{format} weights do not run with {act_format} activations; see `moefuse info`"
+            )
+        if quantized_input and (
+            act_format == "bf16" or (act_format == "auto" and not _auto_may_be_fp8(format, args))
+        ):
+            raise ValueError(
+                f"{format} weights would run with bf16 activations, so x cannot be quantised; "
+                "give --act_format, or drop --quantized_input and --input_dtype fp8_e4m3"
             )
     return [
         Case(

@@ -10,6 +10,7 @@ from rich.table import Table
 import moefuse as mf
 from moefuse._native import lib
 from moefuse._plain import ACT_FORMATS
+from moefuse._quantized import weight_format
 
 # The row length at which a format's size is shown, where its scales make that matter.
 _COLUMNS = 4096
@@ -35,8 +36,7 @@ def run(args: argparse.Namespace) -> int:
     for info in mf.devices():
         devices.add_row(str(info.device), _describe(info), ", ".join(mf.backends(info.device)))
     formats = Table("Weight format", "Bits a weight", "Activation formats", box=box.SIMPLE_HEAD)
-    # The library's table also knows fp8_channel by the name of its activations.
-    for name in (str(name) for name in lib.format_bits() if name != "fp8_token"):
+    for name in dict.fromkeys(weight_format(str(name)) for name in lib.format_bits()):
         bits = 8 * mf.bytes_per_element(name, _COLUMNS)
         paired = (act for act in ACT_FORMATS if mf.is_supported(name, act))
         formats.add_row(name, f"{bits:.4g}", ", ".join(paired))
