@@ -230,3 +230,10 @@ def test_bad_input_to_a_block(vectors):
     with pytest.raises(TypeError, match="int64"):
         block(torch.zeros(2, 128, dtype=torch.int64))
     assert not block(torch.zeros(2, 128)).any()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+def test_static_activations_need_stored_scales(vectors, format):
+    path = vectors / "checkpoints" / "mixtral-bf16"
+    words = ("mixtral-bf16", "has no static activation scales")
+    refused(ValueError, path, *words, quantize=format, act_format=format)

@@ -67,9 +67,16 @@ class _Builder:
             and layout(self._shared) == layout(self._sample)
         )
 
-    def _activation_options(self, act_format: str, experts: Any, sample: Expert) -> dict[str, Any]:
+    def _activation_options(
+        self, format: str, act_format: str, experts: Any, sample: Expert
+    ) -> dict[str, Any]:
         static = sample[0].format == ("fp8_tensor" if act_format == "auto" else act_format)
         scales = static_scales(experts) if static and sample[0].input_scale else {}
+        if not scales and format == act_format and act_format in ("fp8_tensor", "nvfp4"):
+            raise ValueError(
+                f"act_format is {act_format!r}, but {self._stored.checkpoint.files.source} has no "
+                "static activation scales, or not for every expert; use 'auto' or 'bf16'"
+            )
         return {
             "activation": self._activation,
             "act_format": act_format,
@@ -107,7 +114,9 @@ class _Builder:
             expert_offset=self._local.start,
             shared_experts=int(self._fused),
             weight_on_input=checkpoint.family.weight_on_input,
-            **self._activation_options(self._options.act_format, everyone, self._sample),
+            **self._activation_options(
+                self._format, self._options.act_format, everyone, self._sample
+            ),
         )
 
     def shared(self) -> Experts | None:
@@ -127,7 +136,7 @@ class _Builder:
             router=Router(
                 "sigmoid" if self._stored.checkpoint.family.shared_gate else "softmax", 1
             ),
-            **self._activation_options(act_format, [shared], shared),
+            **self._activation_options(shared[0].format, act_format, [shared], shared),
         )
 
 
