@@ -6,8 +6,13 @@ import pytest
 import torch
 
 import moefuse as mf
-from checkpoint_tools import FOLDERS, Draft
+from checkpoint_tools import FOLDERS, Draft, random_fp8_draft
+from moefuse._plain import decode
+from moefuse.checkpoints import _check
+from moefuse.checkpoints._matrix import Matrix
 from moefuse.cli import main
+
+FOUR_BITS = ["qwen3moe-ct-nvfp4", "kimik2-ct-int4-g32", "gptoss-mxfp4"]
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -32,6 +37,43 @@ def test_nan_weights_fail(vectors, tmp_path):
     source = Draft.read(vectors / "checkpoints" / "mixtral-bf16")
     source.tensors["model.layers.0.block_sparse_moe.experts.2.w2.weight"][0, 0] = torch.nan
     assert main(["check", str(source.save(tmp_path))]) == 1
+
+
+@pytest.mark.parametrize("broken", [None, 0, 77, 127])
+def test_every_expert_is_checked(tmp_path, broken):
+    """One token reaches two of the 128 experts through the router."""
+    source = random_fp8_draft(128, 128, 128)
+    if broken is not None:
+        codes = source.tensors[f"model.layers.0.mlp.experts.{broken}.up_proj.weight"]
+        codes.view(torch.uint8)[5, 9] = 0x7F
+    status = main(["check", str(source.save(tmp_path)), "--tokens", "1", "--device", "cpu"])
+    assert status == (0 if broken is None else 1)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("name", ["gate.weight", "gate.e_score_correction_bias"])
+def test_the_router_must_be_finite(vectors, tmp_path, capsys, name, value):
+    source = Draft.read(vectors / "checkpoints" / "deepseekv3-fp8-block")
+    (tensor,) = (tensor for key, tensor in source.tensors.items() if key.endswith(f"mlp.{name}"))
+    tensor.view(-1)[0] = value
+    assert main(["check", str(source.save(tmp_path))]) == 1
+    assert "router is not finite" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("folder", FOUR_BITS)
+def test_the_fast_mode_passes(vectors, folder, device, capsys):
+    flags = ["--device", str(device), "--act_format", "fp8_token", "--allow_requantize"]
+    assert main(["check", str(vectors / "checkpoints" / folder), *flags]) == 0
+    assert "fp8_token" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxint4"])
+def test_the_reference_rounds_as_the_fast_mode_does(format):
+    weights = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
+    matrix = Matrix.of("bf16", weights).quantized(format, None, weights.device)
+    rounded = _check._project(matrix, torch.eye(64), to_fp8=True).T
+    expected = decode(mf.quantize(weights[None], format), 0, to_fp8=True)
+    torch.testing.assert_close(rounded, expected.float())
 
 
 def test_a_refusal_is_one_line(vectors, capsys):

@@ -215,13 +215,18 @@ class Block(torch.nn.Module):
         return torch.zeros_like(x) if self.experts is None else self.experts(x, routing)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._forward(x, None)
+
+    def _forward(self, x: torch.Tensor, routes: Routes | None) -> torch.Tensor:
+        """`routes` [T, k] replace the router's, which lets a check reach every expert."""
         logits = self.router_logits(x).detach().reshape(-1, self.num_experts)
         tokens = x.detach().reshape(-1, self.hidden_size)
         y = tokens if self._latent is None else self._latent[0](tokens)
         if self._parallel.scheme == "expert_all_to_all":
-            y = self._parallel.exchange(y, self.router(logits), self.num_experts, self._compute)
+            routes = self.router(logits) if routes is None else routes
+            y = self._parallel.exchange(y, routes, self.num_experts, self._compute)
         else:
-            y = self._compute(y, logits)
+            y = self._compute(y, logits if routes is None else routes)
         if self._latent is not None:
             y = self._latent[1](y)
         if self._shared is not None:

@@ -1,51 +1,86 @@
 """Compares a loaded block with plain FP32 torch on the dequantised, stored weights."""
 
+from dataclasses import replace
+
 import torch
 
 from moefuse._activation import Activation
-from moefuse._plain import activate
+from moefuse._plain import ROUNDED_IN_FAST_MODE, activate, keep_four_bits
+from moefuse._router import Routes
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._checkpoint import Expert, StoredBlock
 from moefuse.checkpoints._matrix import Matrix
 
 
-def _project(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
-    y = x @ matrix.dequantize(torch.float32, x.device).T
+def _project(matrix: Matrix, x: torch.Tensor, to_fp8: bool = False) -> torch.Tensor:
+    """`to_fp8` rounds the weights as the fast mode does, which is before their tensor scale."""
+    if to_fp8 and matrix.format in ROUNDED_IN_FAST_MODE:
+        unscaled = matrix if matrix.tensor_scale is None else replace(matrix, tensor_scale=1.0)
+        weights = keep_four_bits(unscaled.dequantize(torch.float32, x.device))
+        weights *= matrix.tensor_scale or 1.0
+    else:
+        weights = matrix.dequantize(torch.float32, x.device)
+    y = x @ weights.T
     return y if matrix.bias is None else y + matrix.bias.to(y)
 
 
-def _run_expert(expert: Expert, activation: Activation, x: torch.Tensor) -> torch.Tensor:
-    halves = [_project(matrix, x) for matrix in expert[:-1]]
-    return _project(expert[-1], activate(activation, 0, halves[0], halves[-1]))
+def _run_expert(
+    expert: Expert, activation: Activation, x: torch.Tensor, to_fp8: bool
+) -> torch.Tensor:
+    halves = [_project(matrix, x, to_fp8) for matrix in expert[:-1]]
+    return _project(expert[-1], activate(activation, 0, halves[0], halves[-1]), to_fp8)
 
 
-def _reference(stored: StoredBlock, block: Block, x: torch.Tensor) -> torch.Tensor:
-    """The block's own routes are used, so that a near-tie cannot count as an error."""
-    activation = stored.checkpoint.activation()
-    routes = block.router(block.router_logits(x))
+def _rounds_weights(block: Block) -> bool:
+    layer = block.experts
+    return layer is not None and layer.act_format == "fp8_token" and layer.device.type == "cuda"
+
+
+def _reference(stored: StoredBlock, block: Block, x: torch.Tensor, routes: Routes) -> torch.Tensor:
+    activation, to_fp8 = stored.checkpoint.activation(), _rounds_weights(block)
     latent = stored.latent()
     routed_x = _project(latent[0], x) if latent else x
     y = torch.zeros_like(routed_x)
-    for index in routes.ids.unique().tolist():
+    for index in range(block.num_experts):
         tokens, slots = torch.where(routes.ids == index)
         weights, expert = routes.weights[tokens, slots, None], stored.expert(index)
         if stored.checkpoint.family.weight_on_input:
-            y[tokens] += _run_expert(expert, activation, weights * routed_x[tokens])
+            y[tokens] += _run_expert(expert, activation, weights * routed_x[tokens], to_fp8)
         else:
-            y[tokens] += weights * _run_expert(expert, activation, routed_x[tokens])
+            y[tokens] += weights * _run_expert(expert, activation, routed_x[tokens], to_fp8)
     if latent:
         y = _project(latent[1], y)
     if shared := stored.shared_expert():
         gate = stored.shared_gate()
-        y += _run_expert(shared, activation, x) * (_project(gate, x).sigmoid() if gate else 1)
+        share = _project(gate, x).sigmoid() if gate else 1
+        y += _run_expert(shared, activation, x, to_fp8) * share
     return y
 
 
+def router_is_finite(block: Block) -> bool:
+    """A router passes over an expert whose score is NaN, so no output would show it."""
+    logits = block.router_logits(torch.ones(block.hidden_size, device=block.device))
+    return all(part is None or part.isfinite().all() for part in (logits, block.router.bias))
+
+
 def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
-    """The largest relative L2 error of a row, on seeded normal inputs. NaN if either has one."""
+    """The largest relative L2 error of a row, on seeded normal inputs. NaN if either has one.
+
+    `tokens` rows go through the router, and then one more to each expert alone. The reference takes
+    the block's own routes, so that a near-tie cannot count as an error.
+    """
+    experts, device = block.num_experts, block.device
     generator = torch.Generator().manual_seed(stored.layer)
-    x = torch.randn(tokens, block.hidden_size, generator=generator).to(block.device, torch.bfloat16)
-    expected = _reference(stored, block, x.float())
+    x = torch.randn(tokens + experts, block.hidden_size, generator=generator)
+    x = x.to(device, torch.bfloat16)
+    chosen = block.router(block.router_logits(x[:tokens]))
+    ids = chosen.ids.new_full((experts, block.router.top_k), -1)
+    ids[:, 0] = torch.arange(experts, device=device)
+    weights = torch.ones_like(ids, dtype=torch.float32)
+
+    routes = Routes(torch.cat([chosen.ids, ids]), torch.cat([chosen.weights, weights]))
+    expected = _reference(stored, block, x.float(), routes)
     stored.checkpoint.files.close()
-    errors = (block(x).float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    got = torch.cat([block(x[:tokens]), block._forward(x[tokens:], Routes(ids, weights))])
+    errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return errors.max().item()

@@ -1,6 +1,7 @@
 """`moefuse check`: loads each MoE block of a checkpoint and compares it with a reference."""
 
 import argparse
+import math
 
 from rich.console import Console
 from rich.progress import track
@@ -8,7 +9,7 @@ from rich.table import Table
 
 from moefuse._devices import devices
 from moefuse.checkpoints._block import Block, Options, usable_device
-from moefuse.checkpoints._check import worst_row_error
+from moefuse.checkpoints._check import router_is_finite, worst_row_error
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 
 # For the worst row: BF16 activations, FP8 ones and FP4 ones.
@@ -20,8 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a checkpoint's folder, or its name on the Hugging Face hub")
     parser.add_argument("--layer", type=int, nargs="+", help="default: every MoE layer")
     parser.add_argument("--device", help="default: a GPU if there is one")
-    parser.add_argument("--tokens", type=int, default=16, help="random tokens (default: 16)")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=16,
+        help="random tokens for the router, besides one for each expert (default: 16)",
+    )
     parser.add_argument("--act_format", default="auto", help="as in load_block (default: auto)")
+    parser.add_argument(
+        "--allow_requantize", action="store_true", help="let the fast mode round weights"
+    )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
 
 
@@ -37,13 +46,19 @@ def run(args: argparse.Namespace) -> int:
     blocks = [StoredBlock(checkpoint, layer) for layer in args.layer or checkpoint.moe_layers]
 
     table = Table("layer", "weights", "activations", "size", "error", "limit", "result", box=None)
+    options = Options(act_format=args.act_format, allow_requantize=args.allow_requantize)
     failures = total = 0
+    notes = []
     progress = Console(stderr=True)
     for stored in track(blocks, "Checking", console=progress, disable=not progress.is_terminal):
-        block = Block(stored, Options(act_format=args.act_format), device)
+        block = Block(stored, options, device)
         assert block.experts is not None and block.formats is not None  # One rank holds them all.
         act_format, backend = block.experts.act_format, block.experts.backend
-        error = worst_row_error(stored, block, args.tokens)
+        if router_is_finite(block):
+            error = worst_row_error(stored, block, args.tokens)
+        else:
+            error = math.nan
+            notes.append(f"layer {stored.layer}: a weight or bias of the router is not finite")
         limit = _LIMITS.get(act_format, _FP8_LIMIT)
         failures += not error <= limit
         total += block.nbytes
@@ -64,5 +79,7 @@ def run(args: argparse.Namespace) -> int:
         f"{backend} on {device}"
     )
     Console().print(table)
+    for note in notes:
+        print(note)
     print(f"{len(blocks) - failures} of {len(blocks)} blocks passed; experts take {_size(total)}")
     return 1 if failures else 0
