@@ -1,4 +1,4 @@
-"""Loading a block of a real size takes little more host memory than its packed weights."""
+"""Loading a block or building a layer takes little more host memory than its packed weights."""
 
 import json
 import math
@@ -7,6 +7,8 @@ import re
 import struct
 import time
 from pathlib import Path
+
+import torch
 
 import moefuse as mf
 from checkpoint_tools import random_fp8_draft
@@ -59,3 +61,36 @@ def test_peak_host_memory(tmp_path):
     print(f"packed {packed / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
     assert process.exitcode == 0
     assert 0 < peak < packed + 1e9
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])
+
+
+def build_four_bit_layers():
+    """For each format, the bytes of 128 experts and how far building raised the peak."""
+    sizes, alive = {}, []  # Nothing is freed, so the peak so far is the present size.
+    for format in ("nvfp4", "mxfp4", "mxint4", "int4"):
+        one = [mf.quantize(torch.randn(1, rows, 512), format) for rows in (1024, 512)]
+        mf.MoE(*one)  # Starts the threads and pages the code in.
+        many = []
+        for weights in one:
+            parts = {name: getattr(weights, name) for name in ("data", "scale", "tensor_scale")}
+            for name, part in parts.items():
+                if part is not None:
+                    copies = part.view(torch.uint8).repeat(128, *[1] * (part.ndim - 1))
+                    parts[name] = copies.view(part.dtype)
+            many.append(mf.QuantizedTensor(format, **parts))
+        before = resident("VmRSS")
+        alive += [many, mf.MoE(*many)]
+        sizes[format] = (sum(weights.nbytes for weights in many), resident("VmHWM") - before)
+    return sizes
+
+
+def test_packing_many_experts_needs_no_room_beyond_the_packed_copy():
+    """A second copy, even of w2 alone, would break the limit. A new process has a clean peak."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        sizes = pool.apply(build_four_bit_layers)
+    print(sizes)
+    for format, (source, growth) in sizes.items():
+        assert 0.9 * source < growth < source + 12e6, format
