@@ -26,6 +26,7 @@ CURATED = {
     177: {"format": "mxint4", "input": "logits", "method": "deepseek_v3"},
     515: {"method": "hash", "unfinalized": True},
     981: {"format": "bf16", "shared_experts": 2, "replayed": True},
+    3890: {"act_format": "fp8_block", "intermediate": 32, "tokens": 303},  # Exact ties in h.
 }
 # Four-bit weights with gate rows first, and tokens for expert 0. All but the last have four-bit
 # activations too, whose rounding would hide the most.

@@ -32,6 +32,9 @@ _FP8_TENSOR_CORES = 2.0**-10
 _UNPROMOTED_FP8 = 2.0**-7
 _ROUNDED_OPERANDS = 2.0**-7
 
+# The wgmma kernel multiplies h by its scale's approximate reciprocal, so a tie can go either way.
+_RECIPROCAL = 2.0**-21
+
 # FP32's sigmoid ends at about 2^-126, and 1 + erf at 2^-24.
 _SIGMOID_FLOOR = 2.0**-100
 _ERF_FLOOR = 2.0**-22
@@ -141,6 +144,8 @@ class Bounds:
         )
         format = self._act_format, self._arguments.get("h_scale")
         exact = fake_quantize(middle, *format)
+        if self._on_gpu and self._act_format.startswith("fp8"):
+            low, high = low - _RECIPROCAL * low.abs(), high + _RECIPROCAL * high.abs()
         scaled_like = torch.stack([least, most])[:, None]
         ends = fake_quantize(torch.stack([low, high]), *format, scaled_like)
         return exact, (ends - exact).abs().flatten(0, -3).amax(0)
