@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -76,14 +76,16 @@ def _tera_rate(
 
 
 def _cpu_ceilings(device: torch.device) -> Ceilings:
-    effort = Effort(0.0, 0.1, warm_rounds=0, timed_rounds=3)
+    effort = Effort(0.0, 0.05, warm_rounds=0, timed_rounds=3)
+    trials = 4  # Other programs can only slow a trial, so the best one counts.
     memory = torch.ones(1 << 27)
-    read = _tera_rate(memory.nbytes, memory.sum, device, effort)
+    read = max(_tera_rate(memory.nbytes, memory.sum, device, effort) for _ in range(trials))
     # Without BF16 instructions, a kernel widens its operands and multiplies in FP32.
     matrices = [torch.randn(1024, 1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     if not torch.cpu._is_avx512_bf16_supported():
         matrices.pop()
-    dense = max(_tera_rate(2 * 1024**3, lambda m=m: m @ m.T, device, effort) for m in matrices)  # type: ignore[misc]
+    products = [partial(torch.mm, matrix, matrix.T) for matrix in matrices]
+    dense = max(_tera_rate(2 * 1024**3, step, device, effort) for step in trials * products)
     return Ceilings(read, dense, dense, launch_us=0.0)
 
 
