@@ -88,7 +88,8 @@ sanitize: build
 			--report-api-errors no $$filter $(PYTEST) -m 'gpu and sanitize' || exit; \
 	done
 
-# Works on a copy of the package, so that the usual binding stays as it is.
+# Works on a copy of the package, so that the usual binding stays as it is. ASan holds freed memory
+# back, which the test of flat memory would take for a leak.
 asan: $(ENVIRONMENT)
 	rm -rf $(BUILD)/asan/python
 	mkdir -p $(BUILD)/asan
@@ -99,7 +100,8 @@ asan: $(ENVIRONMENT)
 	ctest --test-dir $(BUILD)/asan --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
-		$(PYTEST) --capture=sys -o pythonpath="$(BUILD)/asan/python tests" -m 'not gpu'
+		$(PYTEST) --capture=sys -o pythonpath="$(BUILD)/asan/python tests" -m 'not gpu' \
+		-k 'not host_memory_stays_flat'
 
 test-install: $(ENVIRONMENT)
 	.ci/check-install $(PYTHON)

@@ -43,11 +43,12 @@ template <Packed Policy>
 inline constexpr int kChunkDepth = kChunkInputBytes / (Fp8Operands<Policy> ? 1 : 2);
 
 // X(type) for every policy.
-#define MOEFUSE_POLICIES(X)                                                                \
-  X(Bf16Rows)                                                                              \
-  X(Fp8Rows)                                                                               \
-  X(Fp8BlockRows) X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4) X(Nvfp4ToFp8) \
-      X(Mxfp4ToFp8) X(MxInt4ToFp8)
+// clang-format off
+#define MOEFUSE_POLICIES(X)                                    \
+  X(Bf16Rows) X(Fp8Rows) X(Fp8BlockRows)                       \
+  X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4)   \
+  X(Nvfp4ToFp8) X(Mxfp4ToFp8) X(MxInt4ToFp8)
+// clang-format on
 
 enum class PolicyId : std::uint8_t {
 #define MOEFUSE_ENUMERATOR(Policy) k##Policy,
