@@ -1,6 +1,6 @@
 // A pass on the GPU is one chain of kernels:
 //
-//   [sort]  [stage x]  GEMM1  [stage h]  GEMM2  combine
+//   [sort]  [stage x]  [spread x]  GEMM1  [stage h]  GEMM2  combine
 #include "cuda/backend.h"
 
 #include <array>
@@ -11,6 +11,7 @@
 #include "cuda/planner.h"
 #include "cuda/portable/gemm.h"
 #include "cuda/sort.h"
+#include "cuda/spread_rows.h"
 #include "cuda/stage_rows.h"
 #include "cuda/weights.h"
 
@@ -31,12 +32,14 @@ struct Operand {
 
 struct Workspace {
   unsigned* tickets = nullptr;
+  int* local_pairs = nullptr;
   int* block_counts = nullptr;
+  int* places = nullptr;
   TileList tiles;
   Operand x;
   std::uint8_t* h_values = nullptr;  // BF16.
   Operand h;                         // The same rows, unless GEMM2 reads FP8.
-  std::uint8_t* y = nullptr;
+  std::uint8_t* y = nullptr;         // Until GEMM2, the spread rows of x and their scales.
 };
 
 class GpuBackend final : public Backend {
@@ -119,9 +122,12 @@ class GpuBackend final : public Backend {
     gemm.tiles.capacity = sorter == Sorter::kNobody ? pairs
                                                     : tile_capacity(pairs, spec_.stored_experts(),
                                                                     pass.tactic.tile_tokens);
+    const bool spreads = planner_.spreads_input(tokens, pass.routes.top_k, pass.tactic);
     if (sorter == Sorter::kKernel) {
       gemm.ticket = space.tickets;
-      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets}, queue);
+      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets,
+                  space.local_pairs, spreads ? space.places : nullptr},
+                 queue);
     } else if (sorter == Sorter::kEveryBlock) {
       gemm.tiles.unsorted_pairs = pairs;
     }
@@ -129,11 +135,14 @@ class GpuBackend final : public Backend {
     gemm.input = input_of_gemm1(pass, space.x, queue);
     gemm.input.pairs_per_row = pass.routes.slots();
     gemm.input.weighted = spec_.weight_on_input;
-    gemm.routes_are_ready = gemm.input.rows == space.x.rows;
+    gemm.routes_are_ready = spreads || gemm.input.rows == space.x.rows;
+    if (spreads) spread(gemm.input, pass, space, queue);
     gemm.output = output_of_gemm1(pass.tactic, space);
+    gemm.output.sorted = pass.tactic.kernel == Kernel::kWgmma;
     multiply(0, gemm, pass, queue);
 
-    gemm.input = input_of_gemm2(pass, space, gemm.output.kind, queue);
+    gemm.input = input_of_gemm2(pass, space, gemm.output, queue);
+    gemm.input.sorted = gemm.output.sorted;
     gemm.output = {.rows = pass.finalize ? space.y : static_cast<std::uint8_t*>(pass.out)};
     if (gemm.ticket != nullptr) ++gemm.ticket;
     gemm.routes_are_ready = true;
@@ -174,6 +183,8 @@ class GpuBackend final : public Backend {
     };
     Workspace space;
     space.tickets = arena.take<unsigned>(2);
+    space.local_pairs = arena.take<int>(1);
+    space.places = arena.take<int>(pairs);
     space.block_counts = arena.take<int>(std::int64_t{kMaxSortBlocks} * spec_.stored_experts());
     space.tiles.entries = arena.take<TileGroup>(pairs);
     space.tiles.pairs = arena.take<int>(pairs);
@@ -241,6 +252,24 @@ class GpuBackend final : public Backend {
     return staged_input(0, staged, quantised ? x.tensor_scale : static_scale(0));
   }
 
+  // FP8 rows leave half of y for their scales.
+  void spread(GemmInput& input, const Pass& pass, const Workspace& space,
+              const Queue& queue) const {
+    const std::int64_t pairs = std::int64_t{pass.x.rows} * pass.routes.slots();
+    auto* sorted_scales = reinterpret_cast<float*>(space.y + pairs * input.row_bytes);
+    const bool has_blocks = input.block_scales != nullptr;
+    const float*& scales = has_blocks ? input.block_scales : input.row_scales;
+    const int row_scales = has_blocks          ? weights_[0].view().depth_blocks()
+                           : scales != nullptr ? 1
+                                               : 0;
+    spread_rows({pass.routes, pass.x.rows, space.places, input.rows, input.row_bytes, space.y,
+                 scales, row_scales, sorted_scales},
+                queue);
+    input.rows = space.y;
+    if (scales != nullptr) scales = sorted_scales;
+    input.sorted = true;
+  }
+
   // The wgmma kernel quantises h itself when a block's features decide their own scale.
   [[nodiscard]] GemmOutput output_of_gemm1(const Tactic& tactic, const Workspace& space) const {
     if (tactic.kernel == Kernel::kWgmma && reads_fp8(0) && reads_fp8(1)) {
@@ -255,9 +284,9 @@ class GpuBackend final : public Backend {
   }
 
   [[nodiscard]] GemmInput input_of_gemm2(const Pass& pass, const Workspace& space,
-                                         GemmOutput::Kind written, const Queue& queue) const {
+                                         const GemmOutput& written, const Queue& queue) const {
     if (quantizes_input(1, pass)) return unquantized_input(1, space.h_values);
-    if (written == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
+    if (written.kind == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
       const int pairs = pass.x.rows * pass.routes.slots();
       const Matrix h{.experts = 1,
                      .rows = pairs,
@@ -265,7 +294,7 @@ class GpuBackend final : public Backend {
                      .data = space.h_values,
                      .stored_rows = pairs};
       stage_rows({h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales,
-                  RowRole::kPairs, pass.routes},
+                  RowRole::kPairs, pass.routes, written.sorted ? space.local_pairs : nullptr},
                  queue);
     }
     return staged_input(1, space.h, static_scale(1));
@@ -278,7 +307,8 @@ class GpuBackend final : public Backend {
     if (tactic.kernel == Kernel::kWgmma) {
       // Measured: in large batches, weights read in place load more slowly if marked for eviction.
       gemm.evicts_weights = is_packed(gemm.weights.policy) || pass.x.rows <= 128;
-      hopper::launch_gemm(gemm, maps_[which], tiles, limits_, queue);
+      hopper::launch_gemm(gemm, maps_[which], pass.x.rows * pass.routes.slots(), tiles, limits_,
+                          queue);
     } else {
       portable::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles,
                             limits_, queue);

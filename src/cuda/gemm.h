@@ -81,9 +81,10 @@ struct GemmInput {
   const float* tensor_scale = nullptr;  // One value, or null.
   bool unquantized = false;  // BF16 for FP8 weights, which the mma.sync kernel quantises itself.
   bool weighted = false;     // The routing weight multiplies the row.
+  bool sorted = false;       // Rows and scales are in the sort's order. Only for the wgmma kernel.
 };
 
-// [pairs, features]. Only the wgmma kernel writes FP8.
+// [pairs, features]. Only the wgmma kernel writes FP8, or in the sort's order.
 struct GemmOutput {
   enum class Kind : std::uint8_t { kBf16, kFp8Static, kFp8Block };
 
@@ -91,6 +92,7 @@ struct GemmOutput {
   std::uint8_t* rows = nullptr;
   float* block_scales = nullptr;        // kFp8Block: [pairs, ceil(features / 128)].
   const float* static_scale = nullptr;  // kFp8Static.
+  bool sorted = false;
 };
 
 struct Gemm {
@@ -120,7 +122,8 @@ struct Gemm {
   // The product of the scales that differ between rows and are the same along one.
   [[nodiscard]] MOEFUSE_HD float row_factor(int pair, int row) const {
     const float factor = input.row_scales == nullptr ? 1.0F : input.row_scales[row];
-    return input.weighted ? factor * routes.weight(row, pair - row * routes.slots()) : factor;
+    const int token = input.sorted ? static_cast<int>(pair / input.pairs_per_row) : row;
+    return input.weighted ? factor * routes.weight(token, pair - token * routes.slots()) : factor;
   }
 };
 

@@ -60,6 +60,15 @@ Sorter Planner::sorter(int tokens, int top_k, const Tactic& tactic) const {
   return is_short ? Sorter::kEveryBlock : Sorter::kKernel;
 }
 
+// Gathering costs a GEMM that is bound by arithmetic nearly a tenth of its time. That is more than
+// the copy costs once a row meets enough weight rows.
+bool Planner::spreads_input(int tokens, int top_k, const Tactic& tactic) const {
+  constexpr int kLeastWeightRows = 5120;
+  const double load = static_cast<double>(tokens) * top_k / num_experts_;
+  return tactic.kernel == Kernel::kWgmma && load >= (is_packed(gemms_[0].policy) ? 96 : 256) &&
+         gemms_[0].halves() * gemms_[0].features >= kLeastWeightRows;
+}
+
 portable::Geometry Planner::mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
                                          int split) const {
   const bool quantizes = portable::quantizes_input(weights, act_format_, tokens, tile_tokens);

@@ -21,6 +21,9 @@ class Planner {
 
   [[nodiscard]] Sorter sorter(int tokens, int top_k, const Tactic& tactic) const;
 
+  // Whether x is first copied into the sort's order, so that GEMM1 need not gather it.
+  [[nodiscard]] bool spreads_input(int tokens, int top_k, const Tactic& tactic) const;
+
   // How many tiles a pass has if routing is uniform. At least one.
   [[nodiscard]] int expected_tiles(int tokens, int top_k, int tile_tokens) const;
 

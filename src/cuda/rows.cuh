@@ -23,6 +23,7 @@ struct Chunk {
 struct RowFilter {
   RowRole role = RowRole::kNone;
   RouteTable routes;
+  const int* sorted_rows = nullptr;
 
   // GEMM1 takes its start for the end of whatever precedes the tokens' kernel.
   __device__ void join_chain() const {
@@ -33,6 +34,7 @@ struct RowFilter {
 
   // The whole warp calls it, with one row.
   __device__ bool skips(int row) const {
+    if (sorted_rows != nullptr) return row >= *sorted_rows;
     if (role == RowRole::kPairs) {
       return routes.local_expert(row / routes.slots(), row % routes.slots()) < 0;
     }

@@ -130,7 +130,9 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   }
 
   for_each_local_pair<kBatch>(sort, begin, end, [&](int expert, unsigned pair) {
-    list.pairs[atomicAdd(&cursors[expert], 1)] = pair;
+    const int row = atomicAdd(&cursors[expert], 1);
+    list.pairs[row] = pair;
+    if (sort.places != nullptr) sort.places[pair] = row;
   });
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   for (unsigned tile = (placed >> 32) + thread; tile < list.capacity;
@@ -138,6 +140,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     list.entries[tile] = {};
   }
   if (thread < 2) sort.tickets[thread] = 0;
+  if (thread == 0) *sort.local_pairs = static_cast<int>(placed);
 }
 
 }  // namespace

@@ -15,6 +15,8 @@ struct Sort {
   TileList tiles;
   int* block_counts = nullptr;  // Scratch: [kMaxSortBlocks, stored experts].
   unsigned* tickets = nullptr;  // The two GEMMs' counters, to be zeroed.
+  int* local_pairs = nullptr;   // Takes their number.
+  int* places = nullptr;        // Takes the sorted row of each local pair, unless null.
 };
 
 // The order of an expert's rows varies from run to run. No result depends on it.

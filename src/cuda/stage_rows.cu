@@ -5,7 +5,7 @@
 namespace moefuse::cuda {
 
 void stage_rows(const StageRows& job, const Queue& queue) {
-  const RowFilter filter{job.role, job.routes};
+  const RowFilter filter{job.role, job.routes, job.sorted_rows};
   const Format format = stored_as(job.format);
   const int block_columns = block_columns_of(format, job.source.columns);
   const bool has_values = bits_per_element(job.source.element) >= 16;

@@ -26,6 +26,7 @@ struct StageRows {
   // Rows without a local expert need be neither read nor written.
   RowRole role = RowRole::kNone;
   RouteTable routes;
+  const int* sorted_rows = nullptr;  // If the pairs are sorted, how many are local.
 };
 
 // One kernel, which for tokens releases its successor only once its predecessor has ended.

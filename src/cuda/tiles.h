@@ -55,7 +55,8 @@ struct TileList {
 
   // Task `index` when each tile has `parts` tasks. A group's tiles are as even as whole MMA widths
   // allow: a narrow remainder would load as many weights as a full tile and do little with them.
-  [[nodiscard]] MOEFUSE_HD Task task(unsigned index, unsigned parts) const {
+  // Without `even`, all but the last are full.
+  [[nodiscard]] MOEFUSE_HD Task task(unsigned index, unsigned parts, bool even = true) const {
     const unsigned entry = index / parts;
     if (entry >= static_cast<unsigned>(capacity)) return {};
     const TileGroup group = entries[entry];
@@ -65,7 +66,7 @@ struct TileList {
     }
     const auto tiles = ceil_div<unsigned>(group.rows, tile_tokens);
     const unsigned tile = local % tiles;
-    const unsigned granule = tile_tokens % 16 == 0 ? 16 : 1;
+    const unsigned granule = !even ? tile_tokens : tile_tokens % 16 == 0 ? 16 : 1;
     const auto granules = ceil_div<unsigned>(group.rows, granule);
     const auto begin = static_cast<int>(granules * tile / tiles * granule);
     const auto end = static_cast<int>(granules * (tile + 1) / tiles * granule);

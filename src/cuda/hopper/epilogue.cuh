@@ -4,7 +4,7 @@
 // latency. The common activations therefore get straight-line code. The rest share one loop.
 #pragma once
 
-#include "cuda/hopper/main_loop.cuh"
+#include "cuda/hopper/deferred.cuh"
 #include "cuda/hopper/round.cuh"
 
 namespace moefuse::cuda::hopper {
@@ -13,7 +13,11 @@ template <typename Policy>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const Consumer& self, const TaskSlot<Policy>& task, int block)
-      : self_(self), weights_(self.gemm.weights), task_(task), block_(block) {}
+      : self_(self),
+        weights_(self.gemm.weights),
+        task_(task),
+        block_(block),
+        thread_(thread_index()) {}
 
   // The first feature of this warpgroup.
   __device__ __forceinline__ int group_feature() const {
@@ -22,7 +26,7 @@ class Epilogue {
 
   __device__ __forceinline__ void prefetch_terms() const {
     if (weights_.row_terms == nullptr) return;
-    prefetch(terms_of(threadIdx.x % 2, threadIdx.x / 2 % 2));
+    prefetch(terms_of(thread_ % 2, thread_ / 2 % 2));
   }
 
   __device__ __forceinline__ void run(const Sums (&sums)[2]) const {
@@ -46,7 +50,9 @@ class Epilogue {
                             : Fp8InPlace<Policy> ? Kind::kFp8Static
                                                  : Kind::kBf16;
     const bool straight = kKeepsRowFactors<Policy> || !self_.gemm.has_row_factors();
-    if (straight && activation == ActivationKind::kIdentity && output == Kind::kBf16) {
+    if (self_.pipeline.geometry.defers_stores) {
+      run_deferred(sums, terms);
+    } else if (straight && activation == ActivationKind::kIdentity && output == Kind::kBf16) {
       run_straight<ActivationKind::kIdentity, Kind::kBf16>(sums, terms);
     } else if (straight && activation == ActivationKind::kSwiglu && output == kUsual) {
       run_straight<ActivationKind::kSwiglu, kUsual>(sums, terms);
@@ -62,7 +68,7 @@ class Epilogue {
  private:
   using Terms = RowTerms[2][2];  // [MMA][row g, row g + 8]
 
-  __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
+  __device__ __forceinline__ int lane() const { return thread_ % 32; }
 
   __device__ __forceinline__ const RowTerms* terms_of(int mma, int lower) const {
     const int strip = strip_feature<Policy>(weights_.gated, self_.warp, mma);
@@ -71,7 +77,7 @@ class Epilogue {
   }
 
   // The row of the task that value `index` of a slice of 16 tokens belongs to.
-  __device__ __forceinline__ static int row_of(int first, int index) {
+  __device__ __forceinline__ int row_of(int first, int index) const {
     return first + index / 4 * 8 + lane() % 4 * 2 + index % 2;
   }
 
@@ -83,28 +89,53 @@ class Epilogue {
     }
   }
 
+  // The 16 tokens from `first`, which must be a constant.
+  __device__ __forceinline__ void scale(const Sums (&sums)[2], const Terms& terms, int first,
+                                        Slice& z) const {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const RowTerms& row = terms[i / 8][i / 2 % 2];
+      float sum = sums[i / 8][first / 2 + i % 8];
+      if constexpr (kKeepsRowFactors<Policy>) sum *= task_.factors[row_of(first, i % 8)];
+      z[i / 8][i % 8] = sum * row.scale + row.bias;
+    }
+  }
+
+  __device__ __forceinline__ void run_deferred(const Sums (&sums)[2], const Terms& terms) const {
+    const int rows = task_.rows;
+    stage_block(self_.pipeline, task_.parity_of(block_), [&](std::uint32_t to) {
+      to += (lane() / 16 * 8 + lane() % 8) * kDeferredRowBytes + self_.group * kBlockRows +
+            lane() / 8 % 2 * 16;
+#pragma unroll
+      for (int first = 0; first < kMaxColumnsOf<Policy>; first += 16) {
+        if (first >= rows) break;
+        Slice z;
+        scale(sums, terms, first, z);
+        const Rounded rounded = round_slice(z);
+#pragma unroll
+        for (int mma = 0; mma < 2; ++mma) {
+          store_transposed(
+              to + first * kDeferredRowBytes + 2 * strip_feature<Policy>(false, self_.warp, mma),
+              rounded.matrices[mma]);
+        }
+      }
+    });
+  }
+
   template <ActivationKind kKind, GemmOutput::Kind kOutput>
   __device__ __forceinline__ void run_straight(const Sums (&sums)[2], const Terms& terms) const {
     const Round<Policy> round(self_, task_, block_, is_gated(kKind), kOutput);
     const ActivationParams params = task_.terms.activation;
     const int rows = task_.rows;
 #pragma unroll
-    for (int first = 0; first < kMaxWidth<Policy>; first += kRoundTokens) {
+    for (int first = 0; first < kMaxColumnsOf<Policy>; first += kRoundTokens) {
       if (first > 0 && first >= rows) break;
-      const int halves = first + 16 < kMaxTileTokensOf<Policy> ? 2 : 1;
+      const int halves = first + 16 < kMaxColumnsOf<Policy> ? 2 : 1;
       Rounded rounded[2];
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
         Slice z;
-#pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const RowTerms& row = terms[i / 8][i / 2 % 2];
-          float sum = sums[i / 8][first / 2 + 8 * half + i % 8];
-          if constexpr (kKeepsRowFactors<Policy>) {
-            sum *= task_.factors[row_of(first + 16 * half, i % 8)];
-          }
-          z[i / 8][i % 8] = sum * row.scale + row.bias;
-        }
+        scale(sums, terms, first + 16 * half, z);
         apply<kKind>(z, params);
         rounded[half] = round_slice(z);
       }
@@ -124,22 +155,21 @@ class Epilogue {
 #pragma unroll 1
     for (int first = 0; first < rows; first += 16) {
       Slice z;
-      with_constant<0, kMaxTileTokensOf<Policy> / 16>(first / 16, [&](auto slice) {
+      with_constant<0, kMaxColumnsOf<Policy> / 16>(first / 16, [&](auto slice) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           // Volatile, or the compiler turns the branches into a select among all the sums.
-          asm volatile("mul.f32 %0, %1, %2;"
+          asm volatile("mov.f32 %0, %1;"
                        : "=f"(z[i / 8][i % 8])
-                       : "f"(sums[i / 8][8 * slice + i % 8]), "f"(terms[i / 8][i / 2 % 2].scale));
+                       : "f"(sums[i / 8][8 * slice + i % 8]));
         }
       });
-      const int row = min(first + lane() % 16, rows - 1);
-      const float factor = gemm.row_factor(task_.pairs[row], task_.sources[row]);
+      const float factor = row_factor(gemm, task_, first + lane() % 16);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         float& value = z[i / 8][i % 8];
-        value = value * __shfl_sync(0xFFFFFFFFU, factor, row_of(0, i % 8)) +
-                terms[i / 8][i / 2 % 2].bias;
+        const RowTerms& row = terms[i / 8][i / 2 % 2];
+        value = value * __shfl_sync(0xFFFFFFFFU, factor, row_of(0, i % 8)) * row.scale + row.bias;
       }
       const ActivationParams params = task_.terms.activation;
       with_activation(weights_.activation, [&](auto kind) { apply<kind>(z, params); });
@@ -158,6 +188,7 @@ class Epilogue {
   const GemmWeights& weights_;
   const TaskSlot<Policy>& task_;
   int block_;
+  unsigned thread_;
 };
 
 }  // namespace moefuse::cuda::hopper

@@ -14,14 +14,25 @@ struct WeightMaps {
   CUtensorMap halves[2];
 };
 
+// And sorted input rows, in boxes of kWidthStep rows and of kInputBoxRows.
+struct InputMaps {
+  CUtensorMap boxes[2];
+};
+inline constexpr int kInputBoxRows = 64;
+
+struct Maps {
+  WeightMaps weights;
+  InputMaps input;
+};
+
 // Once for each matrix, before the first launch.
 WeightMaps configure(const GemmWeights& weights, const GpuLimits& limits);
 
 // `expected_tiles` only steers how finely the work is handed out.
-void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int expected_tiles,
+void launch_gemm(const Gemm& gemm, const WeightMaps& maps, int pairs, int expected_tiles,
                  const GpuLimits& limits, const Queue& queue);
 
-using KernelPointer = void (*)(Gemm, Geometry, WeightMaps);
+using KernelPointer = void (*)(Gemm, Geometry, Maps);
 
 // Defined by kernel.cuh, which the build compiles once for each policy.
 template <typename Policy>

@@ -15,10 +15,11 @@ namespace moefuse::cuda::hopper {
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kThreads = 3 * kGroupThreads;  // Two warpgroups multiply, and one loads.
 inline constexpr int kBlockRows = 256;
+inline constexpr int kHalfRows = kBlockRows / 2;
 inline constexpr int kBlockUnits = kBlockRows / (2 * kStripRows);
 inline constexpr int kStepBytes = 128;  // Of one input row in one stage.
 inline constexpr int kWidthStep = 16;   // A tile is multiplied at the next multiple of this.
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStages = 12;
 
 // 160 and not 128, so that loads which scatter around a power of two rarely need one more tile.
 // FP8 needs more registers for other things: sums that await promotion, or codes to decode.
@@ -28,6 +29,8 @@ inline constexpr int kMaxFp8TileTokens = 128;
 inline constexpr int kRoundTokens = 32;     // The epilogue stores this many rows at a time,
 inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
 inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
+// Or it stages a whole block. The padding spreads successive rows over the banks.
+inline constexpr int kDeferredRowBytes = 2 * kBlockRows + 16;
 inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
 
 template <typename Policy>
@@ -43,11 +46,14 @@ struct Geometry {
   int parts = 0;     // Tasks in a tile.
   int steps = 0;     // Stages in a block.
   int stages = 0;
-  int input_bytes = 0;  // Of one stage.
+  bool keeps_input = false;    // Blocks fill the ring evenly, so a task gathers each stage once.
+  bool defers_stores = false;  // The copy engine stores a block while the next is multiplied.
+  int input_bytes = 0;         // Of one stage.
   int weight_bytes = 0;
   int weights_offset = 0;
   int scales_offset = 0;
   int staging_offset = 0;
+  int control_offset = 0;
   int shared_bytes = 0;
 };
 
@@ -56,6 +62,10 @@ inline constexpr int kMaxTileTokensOf = Fp8Operands<Policy> ? kMaxFp8TileTokens 
 template <Packed Policy>
 inline constexpr int kMaxTileTokensOf<Policy> =
     Policy::kCodeBytes > 1024 && !Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+
+// The most tokens that are the MMA's columns. Wider tiles of FP8 are its rows: see wide_fp8.cuh.
+template <typename Policy>
+inline constexpr int kMaxColumnsOf = Fp8InPlace<Policy> ? 80 : kMaxTileTokensOf<Policy>;
 
 // On few tokens, four-bit weights are bound by the latency of decoding to BF16. Narrow tiles need
 // so few registers that two blocks fit a multiprocessor, and each hides the other's.
@@ -81,8 +91,9 @@ inline int max_tile_tokens(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
 }
 
-inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int expected_tiles,
-                            const GpuLimits& limits) {
+inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimits& limits) {
+  const GemmWeights& weights = gemm.weights;
+  const int tile_tokens = gemm.tiles.tile_tokens;
   Geometry geometry;
   geometry.resident = tile_tokens <= kNarrowTileTokens && has_narrow_kernel(weights.policy) ? 2 : 1;
   geometry.cluster = tile_tokens > max_tile_tokens(weights.policy) ? 2 : 1;
@@ -100,20 +111,38 @@ inline Geometry geometry_of(const GemmWeights& weights, int tile_tokens, int exp
   geometry.parts = ceil_div(geometry.blocks, static_cast<int>(longest));
   geometry.run = ceil_div(geometry.blocks, geometry.parts);
 
-  geometry.input_bytes = round_up(ceil_div(tile_tokens, geometry.cluster), kWidthStep) * kStepBytes;
+  const int width = round_up(ceil_div(tile_tokens, geometry.cluster), kWidthStep);
+  geometry.input_bytes = kStepBytes * with_policy(weights.policy, [&]<typename Policy>(Policy) {
+                           return width > kMaxColumnsOf<Policy> ? kMaxTileTokensOf<Policy> : width;
+                         });
   geometry.weight_bytes =
       is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
-  const int fixed_bytes = kStagingBytes + with_policy(weights.policy, []<typename Policy>(Policy) {
-                            return kControlBytes<Policy>;
-                          });
-  const int budget = limits.shared_bytes_for(geometry.resident) - fixed_bytes;
-  geometry.stages =
-      std::min(kMaxStages, budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
+  const int control_bytes =
+      with_policy(weights.policy, []<typename Policy>(Policy) { return kControlBytes<Policy>; });
+  const auto stages_beside = [&](int staging_bytes) {
+    constexpr int kAlignmentBytes = 64;
+    const int budget = limits.shared_bytes_for(geometry.resident) - control_bytes - staging_bytes -
+                       (scale_bytes > 0 ? kAlignmentBytes : 0);
+    return std::min(kMaxStages,
+                    budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
+  };
+
+  // A multiprocessor stores about 25 bytes a cycle, which is much of a short block's time.
+  constexpr int kMostDeferredSteps = 16;
+  const int deferred_bytes = geometry.input_bytes / kStepBytes * kDeferredRowBytes;
+  geometry.defers_stores = gemm.input.sorted && !gemm.output.sorted &&
+                           geometry.steps <= kMostDeferredSteps &&
+                           stages_beside(deferred_bytes) >= std::clamp(geometry.steps, 2, 4);
+  const int staging_bytes = geometry.defers_stores ? deferred_bytes : kStagingBytes;
+  geometry.stages = stages_beside(staging_bytes);
+  geometry.keeps_input = geometry.run > 1 && geometry.steps <= geometry.stages;
+  if (geometry.keeps_input) geometry.stages -= geometry.stages % geometry.steps;
   geometry.weights_offset = geometry.stages * geometry.input_bytes;
   geometry.scales_offset = geometry.weights_offset + geometry.stages * geometry.weight_bytes;
   geometry.staging_offset = round_up(geometry.scales_offset + geometry.stages * scale_bytes, 128);
-  geometry.shared_bytes = geometry.staging_offset + fixed_bytes;
+  geometry.control_offset = geometry.staging_offset + staging_bytes;
+  geometry.shared_bytes = geometry.control_offset + control_bytes;
   return geometry;
 }
 

@@ -2,39 +2,49 @@
 #pragma once
 
 #include "cuda/hopper/epilogue.cuh"
-#include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/loader.cuh"
+#include "cuda/hopper/scheduler.cuh"
+#include "cuda/hopper/wide_fp8.cuh"
 
 namespace moefuse::cuda::hopper {
+
+template <typename Policy>
+__device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot, int block) {
+  const Pipeline& pipeline = self.pipeline;
+  const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+  const int rows = uniform(task.rows);
+  Sums sums[2] = {};
+  if constexpr (Fp8InPlace<Policy>) {
+    if (rows > kMaxColumnsOf<Policy>) {
+      multiply_wide_block<Policy>(self, sums);
+      wait(pipeline.task_described(slot.index), slot.parity);
+      return WideEpilogue<Policy>(self, task, block).run(sums);
+    }
+  }
+  const Epilogue<Policy> epilogue(self, task, block);
+  epilogue.prefetch_terms();
+  // A warpgroup that has only padding keeps step at the cheapest width.
+  const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
+  const int widths = uniform(idle ? 0 : max(rows - 1, 0) / kWidthStep);
+  with_constant<0, kMaxColumnsOf<Policy> / kWidthStep>(
+      widths, [&](auto index) { multiply_block<Policy, (index + 1) * kWidthStep>(self, sums); });
+  wait(pipeline.task_described(slot.index), slot.parity);
+  Epilogue<Policy>(self, task, block).run(sums);
+  // A wide tile may follow, whose warps stage without waiting for each other.
+  if (Fp8InPlace<Policy> && !pipeline.geometry.defers_stores) sync_threads(3, 2 * kGroupThreads);
+}
 
 template <typename Policy>
 __device__ __forceinline__ void consume(Consumer self) {
   const Pipeline& pipeline = self.pipeline;
   __builtin_assume(pipeline.geometry.steps > 0);
-  std::uint32_t turn_parity = self.group ^ 1;
   for (RingCursor slot;; slot.advance(kTaskSlots)) {
     wait(pipeline.task_posted(slot.index), slot.parity);
     const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
-    if (task.rows < 0) return;
-    for (int block = task.first_block; block < task.end_block; ++block) {
-      const Epilogue<Policy> epilogue(self, task, block);
-      epilogue.prefetch_terms();
-
-      // A warpgroup that has only padding keeps step at the cheapest width.
-      const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
-      const int widths = __shfl_sync(0xFFFFFFFFU, idle ? 0 : max(task.rows - 1, 0) / kWidthStep, 0);
-      Sums sums[2] = {};
-      with_constant<0, kMaxTileTokensOf<Policy> / kWidthStep>(widths, [&](auto index) {
-        multiply_block<Policy, (index + 1) * kWidthStep>(self, sums);
-      });
-
-      // The warpgroups take turns in the epilogue. That puts one a little ahead of the other, so
-      // the tensor cores have work while either stores.
-      wait(pipeline.task_described(slot.index), slot.parity);
-      const bool turns = !stores_jointly<Policy>(self.gemm.weights.gated, self.gemm.output.kind);
-      if (turns) wait(pipeline.epilogue_turn(self.group), turn_parity);
-      epilogue.run(sums);
-      if (turns) arrive_as_warp(pipeline.epilogue_turn(self.group ^ 1));
-      turn_parity ^= 1;
+    if (uniform(task.rows) < 0) return;
+    for (int block = uniform(task.first_block), end = uniform(task.end_block); block < end;
+         ++block) {
+      run_block<Policy>(self, slot, block);
     }
     arrive(pipeline.task_free(slot.index));
   }
@@ -43,7 +53,7 @@ __device__ __forceinline__ void consume(Consumer self) {
 template <typename Policy>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
     wgmma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Geometry geometry,
-                      const __grid_constant__ WeightMaps maps) {
+                      const __grid_constant__ Maps maps) {
   const Pipeline pipeline{geometry};
   pipeline.init();
   if (!gemm.routes_are_ready) wait_for_predecessor();
@@ -52,16 +62,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
   constexpr int kLoaderRegisters = kResidentBlocks<Policy> == 1 ? 40 : 48;
   // What the launch bounds allot to three warpgroups. Asking for more would wait for ever.
   constexpr int kGroupsRegisters = 3 * (65536 / (kThreads * kResidentBlocks<Policy>) / 8 * 8);
-  // The shuffle tells the compiler that a warp's lanes agree, which wgmma's operands need.
-  const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     give_up_registers<kLoaderRegisters>();
-    if (warp == kConsumerWarps) {
+    const int loader = warp - kConsumerWarps - 1;
+    if (loader < 0) {
       schedule<Policy>(gemm, pipeline);
-    } else if (warp == kConsumerWarps + 1) {
-      if (elect_one()) stream_weights<Policy>(gemm, maps, pipeline);
+    } else if (loader < pipeline.loading_warps()) {
+      load<Policy>(gemm, maps, pipeline, loader);
     } else {
-      gather<Policy>(gemm, pipeline);
+      store_blocks<Policy>(gemm, pipeline, loader - 1);
     }
   } else {
     take_registers<(kGroupsRegisters - kLoaderRegisters) / 2>();

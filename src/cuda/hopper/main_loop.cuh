@@ -6,6 +6,11 @@
 
 namespace moefuse::cuda::hopper {
 
+// An offset into shared memory, as wgmma takes it.
+__device__ __forceinline__ std::uint32_t operand_at(int offset) {
+  return Pipeline::address(offset) / 16 & 0x3FFF;
+}
+
 // A consumer thread's place in the block.
 struct Consumer {
   const Gemm& gemm;
@@ -36,12 +41,12 @@ struct Consumer {
                       wanted && threadIdx.x % 32 < pipeline.geometry.cluster);
   }
 
-  __device__ std::uint32_t input_operand() const {
-    return Pipeline::address(pipeline.input(stage.index)) / 16 & 0x3FFF;
+  __device__ const float* scales() const {
+    return reinterpret_cast<const float*>(wgmma_shared + pipeline.scales(stage.index));
   }
+  __device__ std::uint32_t input_operand() const { return operand_at(pipeline.input(stage.index)); }
   __device__ std::uint32_t weight_operand(int mma) const {
-    const int offset = pipeline.weights(stage.index) + row_group(mma) * 64 * kStepBytes;
-    return Pipeline::address(offset) / 16 & 0x3FFF;
+    return operand_at(pipeline.weights(stage.index) + row_group(mma) * 64 * kStepBytes);
   }
 };
 
@@ -123,74 +128,43 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 // and block scales ride on that addition. The other warpgroup multiplies meanwhile.
 template <Fp8InPlace Policy, int kWidth>
 __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
-  constexpr bool kReleasesEarly = !Policy::kBlockScaled || kWidth < kMaxFp8TileTokens;
 #pragma unroll 1
   for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
     const std::uint32_t input = self.input_operand();
-    const auto* scales =
-        reinterpret_cast<const float*>(wgmma_shared + self.pipeline.scales(self.stage.index));
+    const float* scales = self.scales();
     self.wait_for_stage();
+    Words<4> tokens[kWidth / 16];
+    float strips[2];
+    if constexpr (BlockScaled<Policy>) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 16; ++i) {
+        tokens[i] = reinterpret_cast<const Words<4>*>(scales)[4 * i + threadIdx.x % 4];
+      }
+#pragma unroll
+      for (int mma = 0; mma < 2; ++mma) {
+        strips[mma] = scales[kMaxFp8TileTokens + 4 * self.row_group(mma) + self.warp];
+      }
+    }
+    Sums partial[2] = {};
+    begin_mmas();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Wgmma<kWidth>::fp8(partial[i % 2], self.weight_operand(i % 2) + i / 2 * 2, input + i / 2 * 2,
+                         i > 1);
+    }
+    commit_mmas();
+    wait_for_mmas<0>();
+    self.release(self.next_stage());
 #pragma unroll
     for (int mma = 0; mma < 2; ++mma) {
-      const std::uint32_t weights = self.weight_operand(mma);
-      // Returns at once. The branch stops ptxas from starting these MMAs in a second set of
-      // registers, for which there is no room.
-      if (mma == 1) wait(self.pipeline.stage_full(self.stage.index), self.stage.parity);
-      Sums partial = {};
-      begin_mmas();
+      pin<kWidth>(partial[mma]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        Wgmma<kWidth>::fp8(partial, weights + 2 * i, input + 2 * i, i > 0);
-      commit_mmas();
-      // As many scales as there are registers for are made ready while the MMAs run.
-      constexpr int kSlices = kWidth / 16;
-      constexpr int kEarly = !Policy::kBlockScaled ? 0 : kWidth < kMaxFp8TileTokens ? kSlices : 2;
-      const float strip_scale =
-          Policy::kBlockScaled ? scales[kMaxFp8TileTokens + 4 * self.row_group(mma) + self.warp]
-                               : 1.0F;
-      float factors[kSlices][4];
-      const auto load_factors = [&](int slice) {
-        Words<4> tokens;
-        if (Policy::kBlockScaled)
-          tokens = reinterpret_cast<const Words<4>*>(scales)[4 * slice + threadIdx.x % 4];
-        for (int j = 0; j < 4; ++j) {
-          factors[slice][j] =
-              Policy::kBlockScaled ? float_from_bits(tokens.word[j]) * strip_scale : 1.0F;
-        }
-      };
-#pragma unroll
-      for (int slice = 0; slice < kEarly; ++slice) {
-        load_factors(slice);
-        for (float& factor : factors[slice]) asm volatile("" : "+f"(factor));
+      for (int i = 0; i < kWidth / 2; ++i) {
+        const std::uint32_t token = tokens[i / 8].word[i / 4 % 2 * 2 + i % 2];
+        const float factor = BlockScaled<Policy> ? float_from_bits(token) * strips[mma] : 1.0F;
+        sums[mma][i] += partial[mma][i] * factor;
       }
-      wait_for_mmas<0>();
-      pin<kWidth>(partial);
-      if (kReleasesEarly && mma == 1) self.release(self.next_stage());
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        if (slice >= kEarly) load_factors(slice);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          sums[mma][8 * slice + j] += partial[8 * slice + j] * factors[slice][j / 4 * 2 + j % 2];
-        }
-      }
-      pin<kWidth>(sums[mma]);
     }
-    if (!kReleasesEarly) self.release(self.next_stage());
-  }
-}
-
-// Calls `body` with a run-time index in [kFirst, kEnd) as a constant. Registers have no run-time
-// index, so this is how a loop that is not unrolled reaches the sums.
-template <int kFirst, int kEnd, typename Body>
-__device__ __forceinline__ void with_constant(int index, const Body& body) {
-  constexpr int kMiddle = (kFirst + kEnd) / 2;
-  if constexpr (kEnd - kFirst == 1) {
-    body(std::integral_constant<int, kFirst>{});
-  } else if (index < kMiddle) {
-    with_constant<kFirst, kMiddle>(index, body);
-  } else {
-    with_constant<kMiddle, kEnd>(index, body);
   }
 }
 

@@ -7,7 +7,9 @@
 namespace moefuse::cuda::hopper {
 
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kGatherThreads = 64;
+inline constexpr int kLoaderWarps = 3;
+inline constexpr int kLoaderThreads = 32 * kLoaderWarps;
+inline constexpr int kGatherRows = kLoaderThreads / 8 * 2;
 inline constexpr int kTaskSlots = 2;
 // The first block of a pair draws for both, and is never this many tasks ahead of the second.
 inline constexpr int kMailboxes = 4;
@@ -24,15 +26,37 @@ struct alignas(16) TaskSlot {
   // Ready when the task is posted.
   int expert;
   int rows;  // Negative: there are no more tasks. The second block of a pair may have none.
+  int first_row;
   int first_block;
   int end_block;
   bool shares_weights;
+  std::uint8_t earlier_blocks;  // Of earlier tasks, modulo 256.
   // Ready when it is described. Rows past the last are -1.
   ExpertTerms terms;
-  alignas(16) int pairs[kMaxWidth<Policy>];
-  int sources[kMaxWidth<Policy>];  // Rows of the input.
   float factors[kKeepsRowFactors<Policy> ? kMaxWidth<Policy> : 1];
+  alignas(16) int targets[kMaxWidth<Policy>];             // Rows of the output.
+  int sources[round_up(kMaxWidth<Policy>, kGatherRows)];  // Rows of the input.
+
+  // Of the barriers that have one phase for each block.
+  __device__ std::uint32_t parity_of(int block) const {
+    return (earlier_blocks + block - first_block) & 1;
+  }
 };
+
+// The product of the scales of one of a task's rows.
+template <typename Policy>
+__device__ __forceinline__ float row_factor(const Gemm& gemm, const TaskSlot<Policy>& task,
+                                            int row) {
+  if constexpr (kKeepsRowFactors<Policy>) return task.factors[row];
+  if (!gemm.has_row_factors() || row >= task.rows) return 1.0F;
+  return gemm.row_factor(gemm.tiles.pairs[task.first_row + row], task.sources[row]);
+}
+
+// Where a token's scale is among a stage's. Of every 16 tokens, the four that a thread's sums
+// belong to (2t, 2t + 1, 2t + 8, 2t + 9) are adjacent.
+__device__ __forceinline__ int scale_index(unsigned token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
 
 struct Barriers {
   std::uint64_t stage_full[kMaxStages];
@@ -41,7 +65,8 @@ struct Barriers {
   std::uint64_t task_described[kTaskSlots];
   std::uint64_t task_free[kTaskSlots];
   std::uint64_t task_wanted[kTaskSlots];
-  std::uint64_t epilogue_turn[2];
+  std::uint64_t block_staged;
+  std::uint64_t block_stored;
   std::uint64_t ticket_sent[kMailboxes];
   unsigned tickets[kMailboxes];
 };
@@ -58,6 +83,20 @@ struct RingCursor {
   }
 };
 
+// Calls `body` with a run-time index in [kFirst, kEnd) as a constant. Registers have no run-time
+// index, so this is how a loop that is not unrolled reaches the sums.
+template <int kFirst, int kEnd, typename Body>
+__device__ __forceinline__ void with_constant(int index, const Body& body) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kEnd - kFirst == 1) {
+    body(std::integral_constant<int, kFirst>{});
+  } else if (index < kMiddle) {
+    with_constant<kFirst, kMiddle>(index, body);
+  } else {
+    with_constant<kMiddle, kEnd>(index, body);
+  }
+}
+
 extern __shared__ __align__(1024) std::uint8_t wgmma_shared[];
 
 // Offsets into wgmma_shared, and the barriers' addresses.
@@ -65,7 +104,7 @@ struct Pipeline {
   const Geometry& geometry;
 
   __device__ Barriers& control() const {
-    return *reinterpret_cast<Barriers*>(wgmma_shared + geometry.staging_offset + kStagingBytes);
+    return *reinterpret_cast<Barriers*>(wgmma_shared + geometry.control_offset);
   }
   template <typename Policy>
   __device__ TaskSlot<Policy>& task(int slot) const {
@@ -83,8 +122,7 @@ struct Pipeline {
   __device__ int weights(int stage) const {
     return geometry.weights_offset + stage * geometry.weight_bytes;
   }
-  // One for each token, then one for each strip in the order of the stage's weights. Of every 16
-  // tokens, the four that a thread's sums belong to (2t, 2t + 1, 2t + 8, 2t + 9) are adjacent.
+  // One for each token, then one for each strip in the order of the stage's weights.
   __device__ int scales(int stage) const {
     return geometry.scales_offset + stage * 4 * kStageScales;
   }
@@ -96,21 +134,28 @@ struct Pipeline {
   __device__ std::uint32_t task_free(int i) const { return at(control().task_free, i); }
   __device__ std::uint32_t task_wanted(int i) const { return at(control().task_wanted, i); }
   __device__ std::uint32_t ticket_sent(int i) const { return at(control().ticket_sent, i); }
-  __device__ std::uint32_t epilogue_turn(int i) const { return at(control().epilogue_turn, i); }
+  __device__ std::uint32_t block_staged() const { return at(&control().block_staged, 0); }
+  __device__ std::uint32_t block_stored() const { return at(&control().block_stored, 0); }
+
+  // Deferred stores take all but one of the loading warps.
+  __device__ int loading_warps() const { return geometry.defers_stores ? 1 : kLoaderWarps; }
 
   __device__ void init() const {
     const int i = threadIdx.x;
     if (i < kMaxStages) {
-      init_barrier(stage_full(i), 1 + kGatherThreads);
+      init_barrier(stage_full(i), 1 + 32 * loading_warps());
       init_barrier(stage_free(i), kConsumerWarps * geometry.cluster);
     }
     if (i < kTaskSlots) {
       init_barrier(task_posted(i), 1);
       init_barrier(task_described(i), 32);
       init_barrier(task_wanted(i), 1);
-      init_barrier(task_free(i), 32 * kConsumerWarps + kGatherThreads + 1);
+      init_barrier(task_free(i), 32 * kConsumerWarps + kLoaderThreads);
     }
-    if (i < 2) init_barrier(epilogue_turn(i), kConsumerWarps / 2);
+    if (i == 0) {
+      init_barrier(block_staged(), kConsumerWarps);
+      init_barrier(block_stored(), kLoaderWarps - 1);
+    }
     if (i < kMailboxes) init_barrier(ticket_sent(i), 1);
     fence_async_proxy();
     if (geometry.cluster > 1) {

@@ -54,6 +54,12 @@ __device__ __forceinline__ void arrive_expecting(std::uint32_t barrier, int byte
                : "memory");
 }
 
+// The same, without arriving.
+__device__ __forceinline__ void expect(std::uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
 // Arrives when this thread's earlier copy_async calls have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -102,6 +108,46 @@ __device__ __forceinline__ void copy_box_to_pair(std::uint32_t to, const CUtenso
       : "memory");
 }
 
+// The copy engine's transfer of `bytes` to global memory.
+__device__ __forceinline__ void store_bulk(void* to, std::uint32_t from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+// Waits until this thread's bulk stores have read their sources.
+__device__ __forceinline__ void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// And then until they are complete.
+__device__ __forceinline__ void wait_for_bulk_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// In one instruction. ptxas would split a mad.wide in three.
+template <typename T>
+__device__ __forceinline__ T* row_address(T* first_row, int row, int row_bytes) {
+  T* address;
+  asm volatile(
+      "{\n.reg .b32 low, high;\nmov.b64 {low, high}, %3;\nmad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high;\nmov.b64 %0, {low, high};\n}"
+      : "=l"(address)
+      : "r"(row), "r"(row_bytes), "l"(first_row));
+  return address;
+}
+
+// Tells the compiler that a warp's lanes agree on a value, as wgmma and the copy engine need.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFFU, value, 0); }
+
+// threadIdx.x, read anew. The compiler would otherwise work out an epilogue's addresses once, and
+// hold them in registers that the main loop needs.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of the warp.
 __device__ __forceinline__ bool elect_one() {
   int elected;
@@ -118,7 +164,14 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// The inverse of load_matrices, with each matrix transposed.
+// The inverse of load_matrices.
+__device__ __forceinline__ void store_matrices(std::uint32_t row, const std::uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// The same, with each matrix transposed.
 __device__ __forceinline__ void store_transposed(std::uint32_t row,
                                                  const std::uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
