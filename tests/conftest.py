@@ -59,6 +59,11 @@ def gpu_backend(request):
     return find_backend(request.param)
 
 
+@pytest.fixture
+def hopper():
+    return find_backend("hopper")
+
+
 @pytest.fixture(scope="session")
 def vectors():
     """The folder that holds flashinfer/ and checkpoints/."""

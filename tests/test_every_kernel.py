@@ -58,6 +58,18 @@ def test_the_narrow_kernel(format):
     check(arguments, 45, 1)
 
 
+@pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)
+def test_spread_input_and_whole_blocks_of_scales(pair):
+    arguments = random_arguments(CPU, *pair, experts=2, hidden=128, intermediate=2560)
+    check(arguments, 260, 2)
+
+
+@pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)
+def test_runs_of_blocks_that_keep_their_input(pair):
+    arguments = random_arguments(CPU, *pair, experts=400, hidden=1536, intermediate=32)
+    check(arguments, 400, 8, lambda layer: layer.tactics(400, 8)[:2])
+
+
 @pytest.mark.parametrize("format", ["bf16", "mxfp4"])
 def test_blocks_that_take_task_after_task(format):
     arguments = random_arguments(CPU, format, experts=450, hidden=32, intermediate=32)

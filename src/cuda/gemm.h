@@ -37,6 +37,7 @@ struct GemmWeights {
   const float* expert_scales = nullptr;  // [experts, 2]
   const RowTerms* row_terms = nullptr;   // [experts, halves, features], or null.
   const float* strip_scales = nullptr;   // Fp8BlockRows: [experts, halves, strips, depth blocks].
+  bool splits_scale_blocks = false;      // Some 128 rows from a multiple of 128 differ in scale.
 
   ActivationKind activation = ActivationKind::kIdentity;
   const ActivationParams* activation_params = nullptr;  // [experts]

@@ -22,8 +22,7 @@ Planner::Planner(const LayerSpec& spec, const GemmWeights& gemm1, const GemmWeig
       num_experts_(spec.num_experts),
       routed_experts_(spec.routed_experts),
       shared_experts_(spec.shared_experts),
-      widest_(has_wgmma ? std::min(hopper::max_tile_tokens(gemm1.policy),
-                                   hopper::max_tile_tokens(gemm2.policy))
+      widest_(has_wgmma ? std::min(hopper::max_tile_tokens(gemm1), hopper::max_tile_tokens(gemm2))
                         : 0),
       act_format_(spec.act_format),
       batch_invariant_(spec.batch_invariant) {}

@@ -85,6 +85,9 @@ DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
       view_.expert_stride[half] = view_.row_stride[half] * view_.units();
     } else {
       view_.data[half] = source.row_data(0, 0);
+      view_.splits_scale_blocks |=
+          view_.policy == PolicyId::kFp8BlockRows &&
+          (source.row_step != 1 || (source.first_row + source.row_offset) % source.block_rows != 0);
       view_.row_stride[half] = source.row_bytes() * source.row_step;
       view_.expert_stride[half] = source.row_bytes() * source.stored_rows;
     }

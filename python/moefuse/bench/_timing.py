@@ -24,8 +24,9 @@ class Effort:
     def usual(tokens: int, device: torch.device) -> "Effort":
         if device.type == "cpu":
             return Effort(0.0, 0.5, warm_rounds=0, timed_rounds=3)
-        # Long calls draw enough power to lower the clock, which takes a while to settle.
-        return Effort(0.15, 0.06) if tokens >= 512 else Effort(0.01, 0.02)
+        # Long calls draw enough power to lower the clock, and about once a second it dips by a
+        # further tenth or more, for up to 0.3 s. The median must not depend on when that happens.
+        return Effort(0.15, 0.7) if tokens >= 512 else Effort(0.01, 0.02)
 
 
 @dataclass(frozen=True)

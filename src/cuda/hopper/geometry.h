@@ -87,8 +87,11 @@ inline bool has_narrow_kernel(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return HasNarrowKernel<Policy>; });
 }
 
-inline int max_tile_tokens(PolicyId policy) {
-  return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
+// A wide tile of FP8 has one scale for each half of a block.
+inline int max_tile_tokens(const GemmWeights& weights) {
+  return with_policy(weights.policy, [&]<typename Policy>(Policy) {
+    return weights.splits_scale_blocks ? kMaxColumnsOf<Policy> : kMaxTileTokensOf<Policy>;
+  });
 }
 
 inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimits& limits) {
@@ -96,7 +99,7 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
   const int tile_tokens = gemm.tiles.tile_tokens;
   Geometry geometry;
   geometry.resident = tile_tokens <= kNarrowTileTokens && has_narrow_kernel(weights.policy) ? 2 : 1;
-  geometry.cluster = tile_tokens > max_tile_tokens(weights.policy) ? 2 : 1;
+  geometry.cluster = tile_tokens > max_tile_tokens(weights) ? 2 : 1;
   geometry.blocks = ceil_div(weights.units(), kBlockUnits);
   geometry.steps = ceil_div(input_row_bytes(weights), kStepBytes);
 

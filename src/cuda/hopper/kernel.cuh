@@ -13,6 +13,8 @@ __device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot
   const Pipeline& pipeline = self.pipeline;
   const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
   const int rows = uniform(task.rows);
+  const Epilogue<Policy> epilogue(self, task, block);
+  epilogue.prefetch_terms();
   Sums sums[2] = {};
   if constexpr (Fp8InPlace<Policy>) {
     if (rows > kMaxColumnsOf<Policy>) {
@@ -21,8 +23,6 @@ __device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot
       return WideEpilogue<Policy>(self, task, block).run(sums);
     }
   }
-  const Epilogue<Policy> epilogue(self, task, block);
-  epilogue.prefetch_terms();
   // A warpgroup that has only padding keeps step at the cheapest width.
   const bool idle = epilogue.group_feature() >= self.gemm.weights.features;
   const int widths = uniform(idle ? 0 : max(rows - 1, 0) / kWidthStep);

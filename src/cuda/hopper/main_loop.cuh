@@ -90,6 +90,12 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     const int offset = self.pipeline.weights(stage) + unit_offset;
     return Policy::load(wgmma_shared + offset, slab, threadIdx.x % 32, layout);
   };
+  const auto decode = [&](const typename Policy::Stored& stored) {
+    Slab slab = Policy::decode(stored, layout);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(slab.fragment[i / 4][i % 4]));
+    return slab;
+  };
   const auto multiply = [&](const Slab& slab, std::uint32_t input) {
     begin_mmas();
 #pragma unroll
@@ -101,21 +107,21 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 
   self.wait_for_stage();
   Slab first = Policy::decode(load(self.stage.index, 0), layout);
+  auto second = load(self.stage.index, 1);
 #pragma unroll 1
   for (int left = self.pipeline.geometry.steps - 1; left >= 0; --left) {
     const std::uint32_t input = self.input_operand();
     const RingCursor current = self.stage;
     self.next_stage();
     const RingCursor next = left > 0 ? self.stage : current;  // The last step decodes in vain.
-    const auto second = load(current.index, 1);
     multiply(first, input);
+    Slab decoded = decode(second);
     wait(self.pipeline.stage_full(next.index), next.parity);
-    multiply(Policy::decode(second, layout), input + 4);
     const auto stored = load(next.index, 0);
+    multiply(decoded, input + 4);
+    second = load(next.index, 1);
     wait_for_mmas<1>();
-    first = Policy::decode(stored, layout);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(first.fragment[i / 4][i % 4]));
+    first = decode(stored);
     wait(self.pipeline.stage_full(current.index), current.parity);
     wait_for_mmas<0>();
     self.release(current.index);

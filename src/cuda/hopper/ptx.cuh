@@ -15,10 +15,18 @@ __device__ __forceinline__ void arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// True in one lane of the warp.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // One arrival for the warp, once all its lanes are here.
 __device__ __forceinline__ void arrive_as_warp(std::uint32_t barrier) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
+  if (elect_one()) arrive(barrier);
 }
 
 // The same place in the shared memory of block `rank` of the cluster.
@@ -146,14 +154,6 @@ __device__ __forceinline__ unsigned thread_index() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
-}
-
-// True in one lane of the warp.
-__device__ __forceinline__ bool elect_one() {
-  int elected;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, one;\n}"
-               : "=r"(elected));
-  return elected != 0;
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

@@ -1,4 +1,4 @@
-// FP8 tiles of more than 64 tokens, which are the MMA's rows instead of its columns. A warpgroup
+// FP8 tiles of more than 80 tokens, which are the MMA's rows instead of its columns. A warpgroup
 // multiplies 64 tokens by both halves of a block of weights.
 //
 // These loops are bound by the bandwidth of shared memory. This way round, a thread needs the
@@ -14,59 +14,77 @@
 
 namespace moefuse::cuda::hopper {
 
+inline constexpr int kQuarterRows = kBlockRows / 4;
+
 // For each half of the weights and each 8 of its rows, `sums` has (token g, row 2t), (g, 2t + 1),
 // (g + 8, 2t) and (g + 8, 2t + 1).
+//
+// A quarter of the weights is promoted while the next multiplies, and the last one while the next
+// step's tokens load.
 template <typename Policy>
 __device__ __forceinline__ void multiply_wide_block(Consumer& self, Sums (&sums)[2]) {
-#pragma unroll 1
-  for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
-    const unsigned thread = thread_index();
-    const unsigned lane = thread % 32;
-    const int first_token = thread / 32 * 16;
-    const int fragment_at = swizzled(first_token + lane % 16, lane / 16, kStepBytes);
-    const int scales_at = first_token + scale_index(lane / 4);
-    const RingCursor stage = self.stage;
-    const float* scales = self.scales();
-    const std::uint32_t input = Pipeline::address(self.pipeline.input(stage.index)) + fragment_at;
-    const std::uint32_t weights = operand_at(self.pipeline.weights(stage.index));
-    self.wait_for_stage();
-    std::uint32_t fragments[4][4];
+  const Pipeline& pipeline = self.pipeline;
+  const unsigned thread = thread_index();
+  const int fragment_at = swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2, kStepBytes);
+  const int scale_at = scale_index(thread / 32 * 16 + thread / 4 % 8);
+  std::uint32_t fragments[4][4];
+  const auto load_fragments = [&](int stage) {
+    const std::uint32_t input = Pipeline::address(pipeline.input(stage)) + fragment_at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_matrices(fragments[i], input ^ 32 * i);
-    float tokens[2];
-    if constexpr (BlockScaled<Policy>) {
-      tokens[0] = scales[scales_at];
-      tokens[1] = scales[scales_at + 2];
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* strip_scales = reinterpret_cast<const Words<4>*>(scales + kMaxFp8TileTokens);
-      Words<4> strips[2];
-      if (BlockScaled<Policy>) strips[0] = strip_scales[2 * half];
-      // Returns at once. The branch stops ptxas from starting these MMAs in a second set of
-      // registers, for which there is no room.
-      if (half == 1) self.wait_for_stage();
-      Sums partial = {};
+  };
+
+  self.wait_for_stage();
+  load_fragments(self.stage.index);
+#pragma unroll 1
+  for (int left = pipeline.geometry.steps - 1; left >= 0; --left) {
+    const float* scales = self.scales();
+    const std::uint32_t weights = operand_at(pipeline.weights(self.stage.index));
+    const RingCursor current = self.stage;
+    self.next_stage();
+    const RingCursor next = left > 0 ? self.stage : current;  // The last step loads in vain.
+
+    Sums partials[2] = {};
+    float factors[2][2] = {{1.0F, 1.0F}, {1.0F, 1.0F}};  // [half][token g, token g + 8]
+    const auto multiply = [&](int quarter) {
       begin_mmas();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Wgmma<kHalfRows>::decoded<Policy>(
-            partial, fragments[i], weights + half * kHalfRows * kStepBytes / 16 + 2 * i, i > 0);
+        Wgmma<kQuarterRows>::decoded<Policy>(
+            partials[quarter % 2], fragments[i],
+            weights + quarter * kQuarterRows * kStepBytes / 16 + 2 * i, i > 0);
       }
       commit_mmas();
-      wait_for_mmas<0>();
-      pin<kHalfRows>(partial);
-      if (BlockScaled<Policy>) strips[1] = strip_scales[2 * half + 1];
-      if (half == 1) self.release(self.next_stage());
+    };
+    const auto promote = [&](int quarter) {
+      pin<kQuarterRows>(partials[quarter % 2]);
 #pragma unroll
-      for (int i = 0; i < kHalfRows / 2; ++i) {
-        const std::uint32_t strip = strips[i / 32].word[i / 8 % 4];
-        const float factor =
-            BlockScaled<Policy> ? tokens[i / 2 % 2] * float_from_bits(strip) : 1.0F;
-        sums[half][i] += partial[i] * factor;
+      for (int i = 0; i < kQuarterRows / 2; ++i) {
+        float& sum = sums[quarter / 2][quarter % 2 * kQuarterRows / 2 + i];
+        sum += partials[quarter % 2][i] * factors[quarter / 2][i / 2 % 2];
+        asm volatile("" : "+f"(sum));
       }
-      pin<kHalfRows>(sums[half]);
+    };
+
+    multiply(0);
+    if constexpr (BlockScaled<Policy>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        factors[i / 2][i % 2] = scales[scale_at + i % 2 * 2] *
+                                scales[kMaxFp8TileTokens + i / 2 * kHalfRows / kStripRows];
+      }
     }
+#pragma unroll
+    for (int quarter = 1; quarter < 4; ++quarter) {
+      multiply(quarter);
+      wait_for_mmas<1>();
+      promote(quarter - 1);
+    }
+    wait(pipeline.stage_full(next.index), next.parity);
+    wait_for_mmas<0>();
+    load_fragments(next.index);
+    self.release(current.index);
+    promote(3);
   }
 }
 
@@ -117,6 +135,8 @@ class WideEpilogue {
       }
 #pragma unroll
       for (int i = 0; i < kSums; i += 4) {
+        // The branch also limits how many loads need registers at once.
+        if (i % 16 == 0 && first_feature(half) + 2 * i >= weights_.features) break;
         const int feature = min(first_feature(half) + 2 * i, weights_.features - 8) + lane_ % 4 * 2;
         const auto two = *reinterpret_cast<const float4*>(
             weights_.terms_of(task_.expert, weights_.gated ? half : 0, feature));

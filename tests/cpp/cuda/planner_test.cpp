@@ -56,10 +56,15 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
   for (int which = 0; which < 2; ++which) {
     const GemmWeights weights = layer.gemm(which);
     if (tactic.kernel == Kernel::kWgmma) {
-      const hopper::Geometry geometry = hopper::geometry_of(weights, tactic.tile_tokens, 9, limits);
-      EXPECT_GE(geometry.stages, 4);
+      Gemm gemm{.weights = weights};
+      gemm.tiles.tile_tokens = tactic.tile_tokens;
+      gemm.output.sorted = which == 0;
+      gemm.input.sorted = which == 1;
+      const hopper::Geometry geometry = hopper::geometry_of(gemm, tokens, limits);
+      EXPECT_GE(geometry.stages, std::clamp(geometry.steps, 2, 3));
+      EXPECT_TRUE(!geometry.keeps_input || geometry.stages % geometry.steps == 0);
       EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_for(geometry.resident));
-      EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(layer.policy));
+      EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(weights));
       EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
       EXPECT_GE(geometry.parts * geometry.run, geometry.blocks);
       EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.blocks);
@@ -127,6 +132,18 @@ TEST(GpuPlanner, TilesAreNarrowOrPairedWhereAnExpertsRowsSuitThat) {
   EXPECT_EQ(width(PolicyId::kFp8Rows, 1024), 256);
 }
 
+TEST(GpuPlanner, TheInputIsSpreadOnlyForManyRowsOfBothKinds) {
+  const auto spreads = [](int intermediate, int tokens, Kernel kernel) {
+    return Layer{PolicyId::kBf16Rows, 4096, intermediate, 8}
+        .planner(kH100, true)
+        .spreads_input(tokens, 2, {kernel, 64});
+  };
+  EXPECT_TRUE(spreads(14336, 4096, Kernel::kWgmma));
+  EXPECT_FALSE(spreads(14336, 4096, Kernel::kMma));
+  EXPECT_FALSE(spreads(14336, 512, Kernel::kWgmma));
+  EXPECT_FALSE(spreads(768, 4096, Kernel::kWgmma));
+}
+
 TEST(GpuPlanner, BlocksSortForThemselvesOnlyWithAThreadForEachPair) {
   const Planner planner = Layer{PolicyId::kMxfp4, 2048, 768, 128}.planner(kH100, true);
   EXPECT_EQ(planner.sorter(1, 8, {Kernel::kMma, 1}), Sorter::kNobody);
@@ -155,7 +172,7 @@ TEST(GpuPlanner, ABatchInvariantLayerKeepsOneOrderOfSummation) {
 
 TEST(TileList, TasksCoverEveryRowAndPartOnce) {
   std::mt19937 random(3);
-  for (const int tile_tokens : {1, 7, 8, 16, 100, 128, 160, 320}) {
+  for (const int tile_tokens : {1, 7, 8, 16, 100, 128, 160, 256, 320}) {
     constexpr int kExperts = 12;
     constexpr int kParts = 3;
     std::vector<TileGroup> entries;
@@ -174,9 +191,10 @@ TEST(TileList, TasksCoverEveryRowAndPartOnce) {
     entries.resize(capacity);
 
     const TileList list{entries.data(), capacity, tile_tokens};
+    const bool even = tile_tokens != 128;
     std::vector<int> visits(owner.size() * kParts);
-    for (int index = 0; list.task(index, kParts).rows > 0; ++index) {
-      const Task task = list.task(index, kParts);
+    for (int index = 0; list.task(index, kParts, even).rows > 0; ++index) {
+      const Task task = list.task(index, kParts, even);
       ASSERT_LE(task.rows, tile_tokens);
       ASSERT_LT(task.part, kParts);
       for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
