@@ -3,6 +3,8 @@
 Data and expected results are made on the CPU, so that little else runs under the sanitizer.
 """
 
+from operator import attrgetter
+
 import pytest
 import torch
 
@@ -15,10 +17,14 @@ from moefuse.fuzz._oracle import route
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 CPU = torch.device("cpu")
+tile_tokens = attrgetter("tile_tokens")
 
 
-def check(arguments, tokens, top_k, tactics=lambda layer: [None], **options):
-    """Some slots are empty, and an expert may be named twice."""
+def check(arguments, tokens, top_k, tactics=lambda layer: [None], poison=False, **options):
+    """Some slots are empty, and an expert may be named twice.
+
+    initcheck does not see the copy engine's stores. Where those occur, NaN poison does its work.
+    """
     layer = mf.MoE(**map_weights(arguments, torch.Tensor.cuda), **options)
     generator = torch.Generator().manual_seed(tokens)
     x = torch.randn(tokens, layer.hidden_size, generator=generator).bfloat16()
@@ -28,9 +34,11 @@ def check(arguments, tokens, top_k, tactics=lambda layer: [None], **options):
         Case(0, {"weight_on_input": False} | arguments, x, routes, None, None, {}), True
     )
     inputs = x.cuda(), mf.Routes(routes.ids.cuda(), routes.weights.cuda())
+    size = layer.workspace_size(tokens, top_k)
     for tactic in tactics(layer):
         layer.force_tactic(tactic)
-        assert mismatch(bounds.errors(layer(*inputs).cpu())) is None, tactic
+        workspace = torch.full((size,), 255, dtype=torch.uint8).cuda() if poison else None
+        assert mismatch(bounds.errors(layer(*inputs, workspace=workspace).cpu())) is None, tactic
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -38,7 +46,7 @@ def test_both_gemm_kernels_on_ragged_sizes(pair):
     arguments = random_arguments(CPU, *pair, experts=2, hidden=272, intermediate=144, bias=True)
 
     def widest_of_each_kernel(layer):
-        tactics = sorted(layer.tactics(170, 1), key=lambda tactic: tactic.tile_tokens)
+        tactics = sorted(layer.tactics(170, 1), key=tile_tokens)
         return {tactic.kernel: tactic for tactic in tactics}.values()
 
     check(arguments, 1, 2)
@@ -58,22 +66,28 @@ def test_the_narrow_kernel(format):
     check(arguments, 45, 1)
 
 
-@pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)
-def test_spread_input_and_whole_blocks_of_scales(pair):
-    arguments = random_arguments(CPU, *pair, experts=2, hidden=128, intermediate=2560)
+@pytest.mark.parametrize("format", ["bf16", "fp8_tensor", "fp8_block"])
+def test_spread_input_and_the_widest_tiles(format):
+    arguments = random_arguments(CPU, format, format, experts=2, hidden=128, intermediate=2560)
+    check(arguments, 500, 2, lambda layer: [max(layer.tactics(500, 2), key=tile_tokens)])
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+def test_gathering_into_stages_that_are_used_again(format):
+    arguments = random_arguments(CPU, format, format, experts=2, hidden=768, intermediate=128)
     check(arguments, 260, 2)
 
 
 @pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)
 def test_runs_of_blocks_that_keep_their_input(pair):
     arguments = random_arguments(CPU, *pair, experts=400, hidden=1536, intermediate=32)
-    check(arguments, 400, 8, lambda layer: layer.tactics(400, 8)[:2])
+    check(arguments, 400, 8, lambda layer: layer.tactics(400, 8)[:2], poison=True)
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp4"])
 def test_blocks_that_take_task_after_task(format):
     arguments = random_arguments(CPU, format, experts=450, hidden=32, intermediate=32)
-    check(arguments, 400, 8, chunk_table=[(400, 16)])
+    check(arguments, 400, 8, poison=True, chunk_table=[(400, 16)])
 
 
 @pytest.mark.parametrize("tokens", [3, 130])

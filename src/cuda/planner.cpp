@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cuda/hopper/geometry.h"
 #include "cuda/portable/geometry.h"
@@ -116,9 +117,14 @@ int Planner::wgmma_width(double load) const {
       hopper::has_narrow_kernel(gemms_[1].policy)) {
     return hopper::kNarrowTileTokens;
   }
-  // Pairs would turn three tiles into four.
-  const int tiles = static_cast<int>(std::ceil(rows / widest_));
-  return can_pair() && tiles > 1 && tiles != 3 ? 2 * widest_ : widest_;
+  const auto fit = [&](int widest) {
+    // Pairs would turn three tiles into four.
+    const int tiles = static_cast<int>(std::ceil(rows / widest));
+    const int blocks = can_pair() && tiles > 1 && tiles != 3 ? 2 : 1;
+    return std::pair{round_up(tiles, blocks), blocks * widest};
+  };
+  // The widest tiles of BF16 cost a stage, so they must save a block.
+  return std::min(fit(std::min(widest_, hopper::kMaxTileTokens)), fit(widest_)).second;
 }
 
 Tactic Planner::wgmma_tactic(const PassShape& shape, int width) const {
@@ -157,10 +163,14 @@ std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
     if (std::ranges::find(tactics, tactic) == tactics.end()) tactics.push_back(tactic);
   };
   if (widest_ > 0) {
-    for (const int width : {widest_, 128, 64, hopper::kNarrowTileTokens}) {
+    for (const int width :
+         {widest_, std::min(widest_, hopper::kMaxTileTokens), 128, 64, hopper::kNarrowTileTokens}) {
       add(wgmma_tactic(shape, width));
     }
-    if (can_pair()) add(wgmma_tactic(shape, 2 * widest_));
+    if (can_pair()) {
+      add(wgmma_tactic(shape, 2 * widest_));
+      add(wgmma_tactic(shape, 2 * std::min(widest_, hopper::kMaxTileTokens)));
+    }
     if (batch_invariant_) return tactics;
   }
   for (const int width : {8, 16, 32, portable::kMaxTileTokens}) add(mma_tactic(shape, width));

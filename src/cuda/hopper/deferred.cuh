@@ -21,12 +21,12 @@ template <typename Policy>
 __device__ __forceinline__ void store_blocks(const Gemm& gemm, const Pipeline& pipeline, int warp) {
   const int row_bytes = 2 * gemm.weights.features;
   const std::uint32_t staging = Pipeline::address(pipeline.geometry.staging_offset);
-  for (RingCursor slot;; slot.advance(kTaskSlots)) {
-    wait(pipeline.task_posted(slot.index), slot.parity);
-    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+  for (TaskCursor slot;; ++slot.count) {
+    wait(pipeline.task_posted(slot.index()), slot.parity());
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
     const int rows = uniform(task.rows);
     if (rows < 0) break;
-    wait(pipeline.task_described(slot.index), slot.parity);
+    wait(pipeline.task_described(slot.index()), slot.parity());
 #pragma unroll 1
     for (int block = uniform(task.first_block), end = uniform(task.end_block); block < end;
          ++block) {
@@ -41,19 +41,19 @@ __device__ __forceinline__ void store_blocks(const Gemm& gemm, const Pipeline& p
         int row = 8 * warp;
 #pragma unroll 1
         for (; row + 8 <= rows; row += 16) {
-          const auto* fours = reinterpret_cast<const Words<4>*>(task.targets + row);
+          const auto* fours = reinterpret_cast<const Words<4>*>(task.unsorted + row);
           const Words<4> targets[] = {fours[0], fours[1]};
 #pragma unroll
           for (int i = 0; i < 8; ++i) store(row + i, targets[i / 4].word[i % 4]);
         }
 #pragma unroll 1
-        for (; row < rows; ++row) store(row, task.targets[row]);
+        for (; row < rows; ++row) store(row, task.unsorted[row]);
         wait_for_bulk_reads();
         arrive(pipeline.block_stored());
       }
       __syncwarp();
     }
-    arrive(pipeline.task_free(slot.index));
+    arrive(pipeline.task_free(slot.index()));
   }
   wait_for_bulk_stores();
 }

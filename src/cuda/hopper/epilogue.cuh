@@ -149,8 +149,6 @@ class Epilogue {
 
   __device__ __forceinline__ void run_loop(const Sums (&sums)[2], const Terms& terms) const {
     const Gemm& gemm = self_.gemm;
-    const Round<Policy> round(self_, task_, block_, weights_.gated,
-                              Fp8InPlace<Policy> ? gemm.output.kind : GemmOutput::Kind::kBf16);
     const int rows = task_.rows;
 #pragma unroll 1
     for (int first = 0; first < rows; first += 16) {
@@ -174,6 +172,8 @@ class Epilogue {
       const ActivationParams params = task_.terms.activation;
       with_activation(weights_.activation, [&](auto kind) { apply<kind>(z, params); });
 
+      const Round<Policy> round(self_, task_, block_, weights_.gated,
+                                Fp8InPlace<Policy> ? gemm.output.kind : GemmOutput::Kind::kBf16);
       const bool starts_round = first % kRoundTokens == 0;
       if (starts_round) round.sync();
       round.stage(round_slice(z), first % kRoundTokens);

@@ -1,7 +1,8 @@
 // How the wgmma kernel cuts up a GEMM and its shared memory.
 //
-// Weights are the MMA's rows and tokens its columns. A block of weights is 256 rows: 256 features,
-// or the gate and up rows of 128. A task is one tile times a run of blocks. Shared memory is:
+// Weights are usually the MMA's rows and tokens its columns. A block of weights is 256 rows: 256
+// features, or the gate and up rows of 128. A task is one tile times a run of blocks. Shared memory
+// is:
 //
 //   [stage] input    [stage] weights    [stage] block scales    epilogue staging    control
 #pragma once
@@ -21,9 +22,11 @@ inline constexpr int kStepBytes = 128;  // Of one input row in one stage.
 inline constexpr int kWidthStep = 16;   // A tile is multiplied at the next multiple of this.
 inline constexpr int kMaxStages = 12;
 
-// 160 and not 128, so that loads which scatter around a power of two rarely need one more tile.
-// FP8 needs more registers for other things: sums that await promotion, or codes to decode.
+// As wide as the registers allow beside decoded weights. Wider tiles read each weight less often,
+// and loads which scatter around a power of two rarely need one more of them.
 inline constexpr int kMaxTileTokens = 160;
+// BF16 needs no registers for weights. FP8 needs more: for sums that await promotion, or for codes.
+inline constexpr int kMaxBf16TileTokens = 192;
 inline constexpr int kMaxFp8TileTokens = 128;
 
 inline constexpr int kRoundTokens = 32;     // The epilogue stores this many rows at a time,
@@ -32,11 +35,7 @@ inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
 // Or it stages a whole block. The padding spreads successive rows over the banks.
 inline constexpr int kDeferredRowBytes = 2 * kBlockRows + 16;
 inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
-
-template <typename Policy>
-inline constexpr int kControlBytes = !Fp8Operands<Policy> ? 3072
-                                     : Packed<Policy>     ? 5120
-                                                          : 4096;
+inline constexpr int kControlBytes = 3072;
 
 struct Geometry {
   int resident = 0;  // Thread blocks on a multiprocessor.
@@ -58,12 +57,13 @@ struct Geometry {
 };
 
 template <typename Policy>
-inline constexpr int kMaxTileTokensOf = Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
+inline constexpr int kMaxTileTokensOf =
+    Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxBf16TileTokens;
 template <Packed Policy>
 inline constexpr int kMaxTileTokensOf<Policy> =
     Policy::kCodeBytes > 1024 && !Fp8Operands<Policy> ? kMaxFp8TileTokens : kMaxTileTokens;
 
-// The most tokens that are the MMA's columns. Wider tiles of FP8 are its rows: see wide_fp8.cuh.
+// The most tokens that are the MMA's columns. Wider tiles of FP8 are its rows: see wide_loop.cuh.
 template <typename Policy>
 inline constexpr int kMaxColumnsOf = Fp8InPlace<Policy> ? 80 : kMaxTileTokensOf<Policy>;
 
@@ -121,21 +121,23 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
   geometry.weight_bytes =
       is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
-  const int control_bytes =
-      with_policy(weights.policy, []<typename Policy>(Policy) { return kControlBytes<Policy>; });
   const auto stages_beside = [&](int staging_bytes) {
     constexpr int kAlignmentBytes = 64;
-    const int budget = limits.shared_bytes_for(geometry.resident) - control_bytes - staging_bytes -
+    const int budget = limits.shared_bytes_for(geometry.resident) - kControlBytes - staging_bytes -
                        (scale_bytes > 0 ? kAlignmentBytes : 0);
     return std::min(kMaxStages,
                     budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
   };
 
   // A multiprocessor stores about 25 bytes a cycle, which is much of a short block's time.
-  constexpr int kMostDeferredSteps = 16;
+  // Deferring pays if another block follows, and if that time is worth more than the stages that it
+  // costs.
+  const bool has_long_queue = std::int64_t{expected_tiles} * geometry.blocks * geometry.cluster >
+                              std::int64_t{geometry.resident} * limits.multiprocessors;
+  const int most_deferred_steps = expected_tiles > weights.experts ? 16 : 4;
   const int deferred_bytes = geometry.input_bytes / kStepBytes * kDeferredRowBytes;
-  geometry.defers_stores = gemm.input.sorted && !gemm.output.sorted &&
-                           geometry.steps <= kMostDeferredSteps &&
+  geometry.defers_stores = gemm.input.sorted && !gemm.output.sorted && has_long_queue &&
+                           geometry.steps <= most_deferred_steps &&
                            stages_beside(deferred_bytes) >= std::clamp(geometry.steps, 2, 4);
   const int staging_bytes = geometry.defers_stores ? deferred_bytes : kStagingBytes;
   geometry.stages = stages_beside(staging_bytes);
@@ -145,7 +147,7 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
   geometry.scales_offset = geometry.weights_offset + geometry.stages * geometry.weight_bytes;
   geometry.staging_offset = round_up(geometry.scales_offset + geometry.stages * scale_bytes, 128);
   geometry.control_offset = geometry.staging_offset + staging_bytes;
-  geometry.shared_bytes = geometry.control_offset + control_bytes;
+  geometry.shared_bytes = geometry.control_offset + kControlBytes;
   return geometry;
 }
 

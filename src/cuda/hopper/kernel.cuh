@@ -4,14 +4,15 @@
 #include "cuda/hopper/epilogue.cuh"
 #include "cuda/hopper/loader.cuh"
 #include "cuda/hopper/scheduler.cuh"
-#include "cuda/hopper/wide_fp8.cuh"
+#include "cuda/hopper/wide_epilogue.cuh"
+#include "cuda/hopper/wide_loop.cuh"
 
 namespace moefuse::cuda::hopper {
 
 template <typename Policy>
-__device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot, int block) {
+__device__ __forceinline__ void run_block(Consumer& self, TaskCursor slot, int block) {
   const Pipeline& pipeline = self.pipeline;
-  const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+  const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
   const int rows = uniform(task.rows);
   const Epilogue<Policy> epilogue(self, task, block);
   epilogue.prefetch_terms();
@@ -19,7 +20,7 @@ __device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot
   if constexpr (Fp8InPlace<Policy>) {
     if (rows > kMaxColumnsOf<Policy>) {
       multiply_wide_block<Policy>(self, sums);
-      wait(pipeline.task_described(slot.index), slot.parity);
+      wait(pipeline.task_described(slot.index()), slot.parity());
       return WideEpilogue<Policy>(self, task, block).run(sums);
     }
   }
@@ -28,7 +29,7 @@ __device__ __forceinline__ void run_block(Consumer& self, const RingCursor& slot
   const int widths = uniform(idle ? 0 : max(rows - 1, 0) / kWidthStep);
   with_constant<0, kMaxColumnsOf<Policy> / kWidthStep>(
       widths, [&](auto index) { multiply_block<Policy, (index + 1) * kWidthStep>(self, sums); });
-  wait(pipeline.task_described(slot.index), slot.parity);
+  wait(pipeline.task_described(slot.index()), slot.parity());
   Epilogue<Policy>(self, task, block).run(sums);
   // A wide tile may follow, whose warps stage without waiting for each other.
   if (Fp8InPlace<Policy> && !pipeline.geometry.defers_stores) sync_threads(3, 2 * kGroupThreads);
@@ -38,15 +39,14 @@ template <typename Policy>
 __device__ __forceinline__ void consume(Consumer self) {
   const Pipeline& pipeline = self.pipeline;
   __builtin_assume(pipeline.geometry.steps > 0);
-  for (RingCursor slot;; slot.advance(kTaskSlots)) {
-    wait(pipeline.task_posted(slot.index), slot.parity);
-    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+  for (TaskCursor slot;; ++slot.count) {
+    wait(pipeline.task_posted(slot.index()), slot.parity());
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
     if (uniform(task.rows) < 0) return;
-    for (int block = uniform(task.first_block), end = uniform(task.end_block); block < end;
-         ++block) {
+    for (int block = uniform(task.first_block); block < uniform(task.end_block); ++block) {
       run_block<Policy>(self, slot, block);
     }
-    arrive(pipeline.task_free(slot.index));
+    arrive(pipeline.task_free(slot.index()));
   }
 }
 
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
     wgmma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Geometry geometry,
                       const __grid_constant__ Maps maps) {
   const Pipeline pipeline{geometry};
-  pipeline.init();
+  pipeline.init<Policy>();
   if (!gemm.routes_are_ready) wait_for_predecessor();
   release_successor();
 
@@ -75,8 +75,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
     }
   } else {
     take_registers<(kGroupsRegisters - kLoaderRegisters) / 2>();
+    const std::uint32_t here = Pipeline::address(0);
     consume<Policy>({gemm, pipeline, warp / 4, warp % 4,
-                     in_block(pipeline.stage_free(0), threadIdx.x & (geometry.cluster - 1))});
+                     in_block(here, ~blockIdx.x & (geometry.cluster - 1)) - here});
   }
   // A block's shared memory must outlive the other's last arrival.
   if (geometry.cluster > 1) sync_cluster();

@@ -1,5 +1,5 @@
-// The three warps that fill the stages. They gather input rows, which the copy engine cannot do,
-// and the first also starts the weights' bulk copies.
+// The warps that fill the stages. The first starts the weights' bulk copies, and the last those of
+// a sorted input. Any other input they gather together, which the copy engine cannot do.
 #pragma once
 
 #include "cuda/hopper/gemm.h"
@@ -75,7 +75,7 @@ __device__ __forceinline__ void copy_if(bool wanted, std::uint32_t to, const voi
 //
 // A copy holds its address register until it leaves the queue to shared memory, which wgmma keeps
 // busy. Copies that shared one would take turns, and a stage would take longer to issue than to
-// multiply. So all addresses are made first, before the wait for the stage.
+// multiply. So each has its own, and the rows are looked up before the wait for the stage.
 template <int kGroups>
 class RowCopies {
  public:
@@ -98,8 +98,11 @@ class RowCopies {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int row = i / 2 * kGatherRows + i % 2;
-      copy_if<16>(i / 2 + 1 < kGroups || first_row < rows - row,
-                  (to ^ i % 2 * 16) + row * kStepBytes, from_[i / 2][i % 2], present_);
+      // The MMA's padding gets zeros, which take less power to multiply than stale rows.
+      const bool is_whole = i / 2 + 1 < kGroups;
+      copy_if<16>(is_whole || first_row < round_up(rows, kWidthStep) - row,
+                  (to ^ i % 2 * 16) + row * kStepBytes, from_[i / 2][i % 2],
+                  present_ && (is_whole || first_row < rows - row));
     }
   }
 
@@ -123,7 +126,8 @@ __device__ __forceinline__ void copy_scales(const Gemm& gemm, const TaskSlot<Pol
     return;
   }
   const int first = 64 * (part - 1);
-  const int2 two = reinterpret_cast<const int2*>(task.sources + first)[lane];
+  const int2 two = {task.source(gemm.input, first + 2 * lane),
+                    task.source(gemm.input, first + 2 * lane + 1)};
   to += 4 * (first + scale_index(2 * lane));
   const float* from = gemm.input.block_scales + step;
   copy_if<4>(two.x >= 0, to, row_address(from, two.x, 4 * weights.depth_blocks()));
@@ -145,9 +149,9 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
   }
   RingCursor stage;
   int early = -1;  // Stages whose weights were asked for while the predecessor still ran.
-  for (RingCursor slot;; slot.advance(kTaskSlots)) {
-    wait(pipeline.task_posted(slot.index), slot.parity);
-    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index);
+  for (TaskCursor slot;; ++slot.count) {
+    wait(pipeline.task_posted(slot.index()), slot.parity());
+    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
     const int rows = uniform(task.rows);
     if (rows < 0) return;
     const int expert = uniform(task.expert);
@@ -170,15 +174,16 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
         start_weights(i, block + i / geometry.steps, i % geometry.steps);
     }
 
-    if (!sorted || BlockScaled<Policy>) wait(pipeline.task_described(slot.index), slot.parity);
+    if (!sorted) wait(pipeline.task_described(slot.index()), slot.parity());
     wait_for_predecessor();
     int step = 0;
+    // The last `kept` steps find their input in place.
     const int kept = geometry.keeps_input ? max(left - geometry.stages, 0) : 0;
     const auto fill = [&](auto groups, int until) {
 #pragma unroll 1
       for (; left > until; --left, stage.advance(geometry.stages)) {
-        if (left == want_at && elect_one()) arrive(pipeline.task_wanted(slot.index));
-        const RowCopies<groups> copies(gemm.input, task.sources,
+        if (left == want_at && elect_one()) arrive(pipeline.task_wanted(slot.index()));
+        const RowCopies<groups> copies(gemm.input, task.unsorted,
                                        thread_index() - (kThreads - kLoaderThreads), step);
         wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
         if (early == 0) start_weights(stage.index, block, step);
@@ -207,7 +212,7 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
                                        [&](auto groups) { fill(groups, kept); });
     }
     fill(std::integral_constant<int, 0>{}, 0);
-    arrive(pipeline.task_free(slot.index));
+    arrive(pipeline.task_free(slot.index()));
   }
 }
 

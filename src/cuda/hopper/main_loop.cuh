@@ -15,9 +15,9 @@ __device__ __forceinline__ std::uint32_t operand_at(int offset) {
 struct Consumer {
   const Gemm& gemm;
   Pipeline pipeline;
-  int group;                    // Which warpgroup.
-  int warp;                     // Within it.
-  std::uint32_t free_barriers;  // In the block whose rank is this lane's number.
+  int group;                  // Which warpgroup.
+  int warp;                   // Within it.
+  std::uint32_t other_block;  // How far it is to the same address in the other block of a pair.
   RingCursor stage;
 
   // In place: which 64 of a stage's rows are this warpgroup's first or second MMA.
@@ -35,10 +35,15 @@ struct Consumer {
   }
 
   // Tells each block of the cluster that this warp has finished with a stage.
+  template <typename Policy>
   __device__ void release(int index, bool wanted = true) const {
     __syncwarp();
-    arrive_in_cluster(free_barriers + 8 * index,
-                      wanted && threadIdx.x % 32 < pipeline.geometry.cluster);
+    const bool leads = wanted && threadIdx.x % 32 == 0;
+    arrive_if(kReleasingLanes<Policy> == 1 ? leads : wanted, pipeline.stage_free(index));
+    if constexpr (!Packed<Policy>) {
+      arrive_in_cluster(other_block + pipeline.stage_free(index),
+                        leads && pipeline.geometry.cluster > 1);
+    }
   }
 
   __device__ const float* scales() const {
@@ -66,16 +71,17 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     }
     commit_mmas();
     wait_for_mmas<1>();
-    self.release(previous, step > 0);
+    self.release<Policy>(previous, step > 0);
     previous = self.next_stage();
   }
   wait_for_mmas<0>();
   pin<kWidth>(sums[0]);
   pin<kWidth>(sums[1]);
-  self.release(previous);
+  self.release<Policy>(previous);
 }
 
-// Packed weights from registers. One slab is decoded while the one before it multiplies. There are
+// Packed weights from registers. One slab is decoded while the one before it multiplies, and is
+// read a slab earlier still. There are
 // no registers to spare for promotion, so sums of FP8 stay in the MMA's own accumulator.
 //
 // No MMA is in flight where the loop goes round. If one were, ptxas would reserve its fragments
@@ -124,7 +130,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     first = decode(stored);
     wait(self.pipeline.stage_full(current.index), current.parity);
     wait_for_mmas<0>();
-    self.release(current.index);
+    self.release<Policy>(current.index);
   }
   pin<kWidth>(sums[0]);
   pin<kWidth>(sums[1]);
@@ -160,7 +166,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     }
     commit_mmas();
     wait_for_mmas<0>();
-    self.release(self.next_stage());
+    self.release<Policy>(self.next_stage());
 #pragma unroll
     for (int mma = 0; mma < 2; ++mma) {
       pin<kWidth>(partial[mma]);

@@ -17,7 +17,11 @@ inline constexpr int kMailboxes = 4;
 template <typename Policy>
 inline constexpr int kMaxWidth = round_up(kMaxTileTokensOf<Policy>, kRoundTokens);
 
-// Only FP8 activations commonly have a scale for each row, and only their stages leave room.
+// Lanes that read what cp.async wrote each arrive for themselves, so that racecheck sees the order.
+template <typename Policy>
+inline constexpr int kReleasingLanes = Fp8InPlace<Policy> ? 32 : 1;
+
+// Only FP8 activations commonly have a scale for each row.
 template <typename Policy>
 inline constexpr bool kKeepsRowFactors = Fp8Operands<Policy> && !BlockScaled<Policy>;
 
@@ -34,8 +38,16 @@ struct alignas(16) TaskSlot {
   // Ready when it is described. Rows past the last are -1.
   ExpertTerms terms;
   float factors[kKeepsRowFactors<Policy> ? kMaxWidth<Policy> : 1];
-  alignas(16) int targets[kMaxWidth<Policy>];             // Rows of the output.
-  int sources[round_up(kMaxWidth<Policy>, kGatherRows)];  // Rows of the input.
+  // GEMM1's rows of an input that is not sorted, or GEMM2's rows of the output.
+  alignas(16) int unsorted[round_up(kMaxWidth<Policy>, kGatherRows)];
+
+  __device__ int sorted_row(int row) const { return row < rows ? first_row + row : -1; }
+  __device__ int source(const GemmInput& input, int row) const {
+    return input.sorted ? sorted_row(row) : unsorted[row];
+  }
+  __device__ int target(const GemmOutput& output, int row) const {
+    return output.sorted ? sorted_row(row) : unsorted[row];
+  }
 
   // Of the barriers that have one phase for each block.
   __device__ std::uint32_t parity_of(int block) const {
@@ -49,7 +61,7 @@ __device__ __forceinline__ float row_factor(const Gemm& gemm, const TaskSlot<Pol
                                             int row) {
   if constexpr (kKeepsRowFactors<Policy>) return task.factors[row];
   if (!gemm.has_row_factors() || row >= task.rows) return 1.0F;
-  return gemm.row_factor(gemm.tiles.pairs[task.first_row + row], task.sources[row]);
+  return gemm.row_factor(gemm.tiles.pairs[task.first_row + row], task.source(gemm.input, row));
 }
 
 // Where a token's scale is among a stage's. Of every 16 tokens, the four that a thread's sums
@@ -83,6 +95,14 @@ struct RingCursor {
   }
 };
 
+// The same for the ring of tasks, in one register.
+struct TaskCursor {
+  unsigned count = 0;
+
+  __device__ __forceinline__ int index() const { return count % kTaskSlots; }
+  __device__ __forceinline__ std::uint32_t parity() const { return count / kTaskSlots % 2; }
+};
+
 // Calls `body` with a run-time index in [kFirst, kEnd) as a constant. Registers have no run-time
 // index, so this is how a loop that is not unrolled reaches the sums.
 template <int kFirst, int kEnd, typename Body>
@@ -109,8 +129,7 @@ struct Pipeline {
   template <typename Policy>
   __device__ TaskSlot<Policy>& task(int slot) const {
     static_assert(sizeof(Barriers) % 16 == 0);
-    static_assert(sizeof(Barriers) + kTaskSlots * sizeof(TaskSlot<Policy>) <=
-                  kControlBytes<Policy>);
+    static_assert(sizeof(Barriers) + kTaskSlots * sizeof(TaskSlot<Policy>) <= kControlBytes);
     return reinterpret_cast<TaskSlot<Policy>*>(&control() + 1)[slot];
   }
   __device__ int rank() const { return blockIdx.x & (geometry.cluster - 1); }
@@ -140,11 +159,13 @@ struct Pipeline {
   // Deferred stores take all but one of the loading warps.
   __device__ int loading_warps() const { return geometry.defers_stores ? 1 : kLoaderWarps; }
 
+  template <typename Policy>
   __device__ void init() const {
     const int i = threadIdx.x;
     if (i < kMaxStages) {
       init_barrier(stage_full(i), 1 + 32 * loading_warps());
-      init_barrier(stage_free(i), kConsumerWarps * geometry.cluster);
+      init_barrier(stage_free(i),
+                   kConsumerWarps * (kReleasingLanes<Policy> + geometry.cluster - 1));
     }
     if (i < kTaskSlots) {
       init_barrier(task_posted(i), 1);

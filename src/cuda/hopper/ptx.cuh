@@ -15,6 +15,15 @@ __device__ __forceinline__ void arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// A predicate, where C++ would branch.
+__device__ __forceinline__ void arrive_if(bool wanted, std::uint32_t barrier) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n"
+      "@wanted mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
+      "r"(int{wanted})
+      : "memory");
+}
+
 // True in one lane of the warp.
 __device__ __forceinline__ bool elect_one() {
   int elected;

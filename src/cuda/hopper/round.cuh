@@ -41,7 +41,8 @@ class Round {
  public:
   __device__ __forceinline__ Round(const Consumer& self, const TaskSlot<Policy>& task, int block,
                                    bool gated, GemmOutput::Kind kind)
-      : targets_(task.targets),
+      : output_(self.gemm.output),
+        task_(task),
         gated_(gated),
         joint_(stores_jointly<Policy>(gated, kind)),
         barrier_(joint_ ? 3 : 1 + self.group),
@@ -75,13 +76,14 @@ class Round {
 
   // A thread stores eight features, of every 8th token or (gated) every 16th.
   __device__ __forceinline__ void store(int first_row) const {
-    Words<4> values[4];
-    int targets[4];
+    Words<4> values[4] = {};
+    int targets[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (gated_ && i % 2 == 1) continue;
       values[i] = load_as<Words<4>>(wgmma_shared + load_at_ + 8 * i * kRoundRowBytes, 0);
-      targets[i] = targets_[first_row + 8 * i + thread_ / row_threads_];
+      const int row = first_row + 8 * i + thread_ / row_threads_;
+      targets[i] = gated_ ? task_.sorted_row(row) : task_.target(output_, row);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -91,7 +93,8 @@ class Round {
   }
 
  private:
-  const int* targets_;
+  const GemmOutput& output_;
+  const TaskSlot<Policy>& task_;
   bool gated_;
   bool joint_;
   int barrier_;

@@ -28,8 +28,7 @@ __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task
     const int source = pairs[i] < 0        ? -1
                        : gemm.input.sorted ? row
                                            : static_cast<int>(pairs[i] / gemm.input.pairs_per_row);
-    slot.targets[32 * i + lane] = pairs[i] >= 0 && gemm.output.sorted ? row : pairs[i];
-    slot.sources[32 * i + lane] = source;
+    slot.unsorted[32 * i + lane] = gemm.output.sorted ? source : pairs[i];
     if constexpr (kKeepsRowFactors<Policy>) {
       slot.factors[32 * i + lane] = source < 0 ? 0.0F : gemm.row_factor(pairs[i], source);
     }
@@ -62,7 +61,8 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
   const int pair_shift = geometry.cluster - 1;
   unsigned index = blockIdx.x >> pair_shift;
   std::uint8_t blocks = 0;
-  for (RingCursor slot, mailbox;; slot.advance(kTaskSlots), mailbox.advance(kMailboxes)) {
+  RingCursor mailbox;
+  for (TaskCursor slot;; ++slot.count, mailbox.advance(kMailboxes)) {
     // A wide tile of FP8 takes as long as a full one, so it might as well be full.
     Task task = gemm.tiles.task(index, geometry.parts, !Fp8InPlace<Policy>);
     const bool ended = task.rows == 0;
@@ -73,8 +73,8 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
     task.first_row += pipeline.rank() * share;
     task.rows = min(share, max(task.rows - pipeline.rank() * share, 0));
 
-    TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index);
-    wait(pipeline.task_free(slot.index), slot.parity ^ 1);
+    TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index());
+    wait(pipeline.task_free(slot.index()), slot.parity() ^ 1);
     if (leader) {
       posted.expert = task.expert;
       posted.rows = ended ? -1 : task.rows;
@@ -84,13 +84,13 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
       posted.shares_weights = task.shares_weights;
       posted.earlier_blocks = blocks;
       blocks += posted.end_block - posted.first_block;
-      arrive(pipeline.task_posted(slot.index));
+      arrive(pipeline.task_posted(slot.index()));
     }
     if (ended) break;
     describe_task(gemm, task, posted);
-    arrive(pipeline.task_described(slot.index));
+    arrive(pipeline.task_described(slot.index()));
 
-    wait(pipeline.task_wanted(slot.index), slot.parity);
+    wait(pipeline.task_wanted(slot.index()), slot.parity());
     if (leader) index = (gridDim.x >> pair_shift) + draw(gemm, pipeline, mailbox);
     index = __shfl_sync(0xFFFFFFFFU, index, 0);
   }

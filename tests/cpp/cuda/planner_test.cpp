@@ -62,6 +62,8 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
       gemm.input.sorted = which == 1;
       const hopper::Geometry geometry = hopper::geometry_of(gemm, tokens, limits);
       EXPECT_GE(geometry.stages, std::clamp(geometry.steps, 2, 3));
+      EXPECT_TRUE(geometry.stages >= 4 || geometry.keeps_input || geometry.defers_stores ||
+                  geometry.input_bytes > hopper::kMaxTileTokens * hopper::kStepBytes);
       EXPECT_TRUE(!geometry.keeps_input || geometry.stages % geometry.steps == 0);
       EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_for(geometry.resident));
       EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(weights));
@@ -126,6 +128,10 @@ TEST(GpuPlanner, TilesAreNarrowOrPairedWhereAnExpertsRowsSuitThat) {
   EXPECT_EQ(width(PolicyId::kMxfp4, 16), hopper::kNarrowTileTokens);
   EXPECT_EQ(width(PolicyId::kMxfp4, 32), 160);
   EXPECT_EQ(width(PolicyId::kMxfp4, 1024), 160);
+  EXPECT_EQ(width(PolicyId::kBf16Rows, 128), 160);
+  EXPECT_EQ(width(PolicyId::kBf16Rows, 176), 192);
+  EXPECT_EQ(width(PolicyId::kBf16Rows, 256), 320);
+  EXPECT_EQ(width(PolicyId::kBf16Rows, 1024), 384);
   EXPECT_EQ(width(PolicyId::kFp8Rows, 16), 128);
   EXPECT_EQ(width(PolicyId::kFp8Rows, 128), 256);
   EXPECT_EQ(width(PolicyId::kFp8Rows, 256), 128);

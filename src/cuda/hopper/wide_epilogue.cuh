@@ -1,11 +1,7 @@
-// FP8 tiles of more than 80 tokens, which are the MMA's rows instead of its columns. A warpgroup
-// multiplies 64 tokens by both halves of a block of weights.
+// From the sums of a wide FP8 tile to rows of the output. A warp holds all of its tokens' features,
+// so it activates, quantises and stores them without meeting another.
 //
-// These loops are bound by the bandwidth of shared memory. This way round, a thread needs the
-// scales of 2 tokens and not of 32, and the tokens are read once for both MMAs. A warp also holds
-// all of its tokens' features, so it activates, quantises and stores them without meeting another.
-//
-// The arithmetic is that of the narrow tiles, in the same order, so a row's result is the same.
+// The arithmetic is that of epilogue.cuh, in the same order, so a row's result is the same.
 #pragma once
 
 #include "cuda/hopper/deferred.cuh"
@@ -13,80 +9,6 @@
 #include "cuda/hopper/row_writer.cuh"
 
 namespace moefuse::cuda::hopper {
-
-inline constexpr int kQuarterRows = kBlockRows / 4;
-
-// For each half of the weights and each 8 of its rows, `sums` has (token g, row 2t), (g, 2t + 1),
-// (g + 8, 2t) and (g + 8, 2t + 1).
-//
-// A quarter of the weights is promoted while the next multiplies, and the last one while the next
-// step's tokens load.
-template <typename Policy>
-__device__ __forceinline__ void multiply_wide_block(Consumer& self, Sums (&sums)[2]) {
-  const Pipeline& pipeline = self.pipeline;
-  const unsigned thread = thread_index();
-  const int fragment_at = swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2, kStepBytes);
-  const int scale_at = scale_index(thread / 32 * 16 + thread / 4 % 8);
-  std::uint32_t fragments[4][4];
-  const auto load_fragments = [&](int stage) {
-    const std::uint32_t input = Pipeline::address(pipeline.input(stage)) + fragment_at;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) load_matrices(fragments[i], input ^ 32 * i);
-  };
-
-  self.wait_for_stage();
-  load_fragments(self.stage.index);
-#pragma unroll 1
-  for (int left = pipeline.geometry.steps - 1; left >= 0; --left) {
-    const float* scales = self.scales();
-    const std::uint32_t weights = operand_at(pipeline.weights(self.stage.index));
-    const RingCursor current = self.stage;
-    self.next_stage();
-    const RingCursor next = left > 0 ? self.stage : current;  // The last step loads in vain.
-
-    Sums partials[2] = {};
-    float factors[2][2] = {{1.0F, 1.0F}, {1.0F, 1.0F}};  // [half][token g, token g + 8]
-    const auto multiply = [&](int quarter) {
-      begin_mmas();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        Wgmma<kQuarterRows>::decoded<Policy>(
-            partials[quarter % 2], fragments[i],
-            weights + quarter * kQuarterRows * kStepBytes / 16 + 2 * i, i > 0);
-      }
-      commit_mmas();
-    };
-    const auto promote = [&](int quarter) {
-      pin<kQuarterRows>(partials[quarter % 2]);
-#pragma unroll
-      for (int i = 0; i < kQuarterRows / 2; ++i) {
-        float& sum = sums[quarter / 2][quarter % 2 * kQuarterRows / 2 + i];
-        sum += partials[quarter % 2][i] * factors[quarter / 2][i / 2 % 2];
-        asm volatile("" : "+f"(sum));
-      }
-    };
-
-    multiply(0);
-    if constexpr (BlockScaled<Policy>) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        factors[i / 2][i % 2] = scales[scale_at + i % 2 * 2] *
-                                scales[kMaxFp8TileTokens + i / 2 * kHalfRows / kStripRows];
-      }
-    }
-#pragma unroll
-    for (int quarter = 1; quarter < 4; ++quarter) {
-      multiply(quarter);
-      wait_for_mmas<1>();
-      promote(quarter - 1);
-    }
-    wait(pipeline.stage_full(next.index), next.parity);
-    wait_for_mmas<0>();
-    load_fragments(next.index);
-    self.release(current.index);
-    promote(3);
-  }
-}
 
 template <typename Policy>
 class WideEpilogue {
@@ -222,16 +144,16 @@ class WideEpilogue {
         }
         __syncwarp();
         const int first = lane_ / 16 * 4;
-        const auto targets =
-            *reinterpret_cast<const Words<4>*>(task_.targets + first_token_ + 8 * eight + first);
+        int targets[4];
         Words<4> values[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           values[i] = load_as<Words<4>>(
               wgmma_shared + staging + swizzled(first + i, lane_ % 16, kRoundRowBytes), 0);
+          targets[i] = task_.target(self_.gemm.output, first_token_ + 8 * eight + first + i);
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) writer.store(values[i], targets.word[i]);
+        for (int i = 0; i < 4; ++i) writer.store(values[i], targets[i]);
       }
     }
   }
