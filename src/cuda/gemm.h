@@ -1,6 +1,8 @@
 // One grouped GEMM, as both kernels take it. For every local pair:
 //
 //   output[pair] = activation(weights[expert] * input[row of the pair] * scales + bias)
+//
+// A sorted input or output has the pair in its place in TileList::pairs instead.
 #pragma once
 
 #include <algorithm>
@@ -48,14 +50,16 @@ struct GemmWeights {
   [[nodiscard]] MOEFUSE_HD int units() const { return gated ? strips() : (strips() + 1) / 2; }
   [[nodiscard]] MOEFUSE_HD int depth_blocks() const { return ceil_div(depth, kFp8BlockColumns); }
 
-  // The two lookups below take any feature, and read the last one's entry in place of padding.
+  // The lookups below take any feature, and read the last one's entry in place of padding.
   [[nodiscard]] MOEFUSE_HD const RowTerms* terms_of(int expert, int half, int feature) const {
     return row_terms + std::int64_t{expert * halves() + half} * features +
            at_most(feature, features - 1);
   }
+  [[nodiscard]] MOEFUSE_HD int strip_row(int expert, int half, int strip) const {
+    return (expert * halves() + half) * strips() + at_most(strip, strips() - 1);
+  }
   [[nodiscard]] MOEFUSE_HD const float* scales_of(int expert, int half, int strip) const {
-    const std::int64_t first = std::int64_t{expert * halves() + half} * strips();
-    return strip_scales + (first + at_most(strip, strips() - 1)) * depth_blocks();
+    return strip_scales + std::int64_t{strip_row(expert, half, strip)} * depth_blocks();
   }
 };
 

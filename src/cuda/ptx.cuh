@@ -17,7 +17,7 @@ __device__ __forceinline__ int swizzled(int row, int piece, int row_bytes) {
   return row * row_bytes + ((piece ^ (row & 7)) << 4);
 }
 
-// An L2 policy for weights: those that no other tile reads should not displace activations.
+// An L2 policy for operands: weights that no other tile reads should not displace activations.
 __device__ __forceinline__ std::uint64_t weight_cache_policy(bool shared) {
   std::uint64_t keep;
   std::uint64_t stream;

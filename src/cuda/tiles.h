@@ -18,7 +18,7 @@ struct alignas(16) TileGroup {
 };
 
 // With 132 blocks at work, this many tiles make the patch that they cover about square. Tiles that
-// are too wide for one block take two.
+// are too wide for any one block take two.
 MOEFUSE_HD constexpr int most_group_tiles(int tile_tokens) { return tile_tokens > 192 ? 7 : 14; }
 
 // The entry for tile `tile` of an expert with `rows` rows.

@@ -14,7 +14,7 @@
 namespace moefuse::cuda::hopper {
 
 inline constexpr int kGroupThreads = 128;
-inline constexpr int kThreads = 3 * kGroupThreads;  // Two warpgroups multiply, and one loads.
+inline constexpr int kThreads = 3 * kGroupThreads;  // Two warpgroups multiply; one moves data.
 inline constexpr int kBlockRows = 256;
 inline constexpr int kHalfRows = kBlockRows / 2;
 inline constexpr int kBlockUnits = kBlockRows / (2 * kStripRows);
@@ -45,7 +45,7 @@ struct Geometry {
   int parts = 0;     // Tasks in a tile.
   int steps = 0;     // Stages in a block.
   int stages = 0;
-  bool keeps_input = false;    // Blocks fill the ring evenly, so a task gathers each stage once.
+  bool keeps_input = false;    // Blocks fill the ring evenly, so a task loads its input once.
   bool defers_stores = false;  // The copy engine stores a block while the next is multiplied.
   int input_bytes = 0;         // Of one stage.
   int weight_bytes = 0;
@@ -130,8 +130,7 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
   };
 
   // A multiprocessor stores about 25 bytes a cycle, which is much of a short block's time.
-  // Deferring pays if another block follows, and if that time is worth more than the stages that it
-  // costs.
+  // Deferring pays if another block follows, and if that time is worth the stages that it costs.
   const bool has_long_queue = std::int64_t{expected_tiles} * geometry.blocks * geometry.cluster >
                               std::int64_t{geometry.resident} * limits.multiprocessors;
   const int most_deferred_steps = expected_tiles > weights.experts ? 16 : 4;

@@ -98,7 +98,7 @@ class RowCopies {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int row = i / 2 * kGatherRows + i % 2;
-      // The MMA's padding gets zeros, which take less power to multiply than stale rows.
+      // Padding in the last group gets zeros, which take less power to multiply than stale rows.
       const bool is_whole = i / 2 + 1 < kGroups;
       copy_if<16>(is_whole || first_row < round_up(rows, kWidthStep) - row,
                   (to ^ i % 2 * 16) + row * kStepBytes, from_[i / 2][i % 2],
@@ -115,14 +115,18 @@ class RowCopies {
 // A warp's copy of one part of a stage's block scales: those of the strips, or of 64 tokens.
 template <typename Policy>
 __device__ __forceinline__ void copy_scales(const Gemm& gemm, const TaskSlot<Policy>& task,
-                                            std::uint32_t to, int part, int block, int step) {
+                                            const Pipeline& pipeline, int stage, int part,
+                                            int block, int step) {
+  std::uint32_t to = Pipeline::address(pipeline.scales(stage));
+  const int row_bytes = 4 * pipeline.geometry.steps;
   const GemmWeights& weights = gemm.weights;
   const unsigned lane = thread_index() % 32;
   if (part == 0) {
-    const float* from = weights.gated
-                            ? weights.scales_of(task.expert, lane / 8, block * 8 + lane % 8)
-                            : weights.scales_of(task.expert, 0, block * 16 + lane);
-    copy_if<4>(lane < 16, to + 4 * (kMaxFp8TileTokens + lane), from + step);
+    const unsigned half = weights.gated ? lane / 8 : 0;
+    const int strip = weights.gated ? block * 8 + lane % 8 : block * 16 + lane;
+    copy_if<4>(lane < 16, to + 4 * (kMaxFp8TileTokens + lane),
+               row_address(weights.strip_scales + step, weights.strip_row(task.expert, half, strip),
+                           row_bytes));
     return;
   }
   const int first = 64 * (part - 1);
@@ -130,8 +134,8 @@ __device__ __forceinline__ void copy_scales(const Gemm& gemm, const TaskSlot<Pol
                     task.source(gemm.input, first + 2 * lane + 1)};
   to += 4 * (first + scale_index(2 * lane));
   const float* from = gemm.input.block_scales + step;
-  copy_if<4>(two.x >= 0, to, row_address(from, two.x, 4 * weights.depth_blocks()));
-  copy_if<4>(two.y >= 0, to + 4, row_address(from, two.y, 4 * weights.depth_blocks()));
+  copy_if<4>(two.x >= 0, to, row_address(from, two.x, row_bytes));
+  copy_if<4>(two.y >= 0, to + 4, row_address(from, two.y, row_bytes));
 }
 
 template <typename Policy>
@@ -170,8 +174,9 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
     if (early < 0) {
       early = min(left, geometry.stages);
 #pragma unroll 1
-      for (int i = 0; i < early; ++i)
+      for (int i = 0; i < early; ++i) {
         start_weights(i, block + i / geometry.steps, i % geometry.steps);
+      }
     }
 
     if (!sorted) wait(pipeline.task_described(slot.index()), slot.parity());
@@ -195,8 +200,7 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
         if constexpr (BlockScaled<Policy>) {
 #pragma unroll 1
           for (int part = warp; part < (left > kept ? 3 : 1); part += pipeline.loading_warps()) {
-            copy_scales(gemm, task, Pipeline::address(pipeline.scales(stage.index)), part, block,
-                        step);
+            copy_scales(gemm, task, pipeline, stage.index, part, block, step);
           }
         }
         arrive_after_copies(pipeline.stage_full(stage.index));

@@ -1,4 +1,4 @@
-// A consumer warpgroup's product of 128 weight rows with one tile, at one width.
+// A consumer warpgroup, and its product of 128 weight rows with a tile whose tokens are columns.
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
@@ -81,8 +81,8 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 }
 
 // Packed weights from registers. One slab is decoded while the one before it multiplies, and is
-// read a slab earlier still. There are
-// no registers to spare for promotion, so sums of FP8 stay in the MMA's own accumulator.
+// read a slab earlier still. There are no registers to spare for promotion, so sums of FP8 stay in
+// the MMA's own accumulator.
 //
 // No MMA is in flight where the loop goes round. If one were, ptxas would reserve its fragments
 // throughout the kernel, for every width at once, and then serialise for want of registers. Each

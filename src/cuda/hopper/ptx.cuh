@@ -77,7 +77,7 @@ __device__ __forceinline__ void expect(std::uint32_t barrier, int bytes) {
                : "memory");
 }
 
-// Arrives when this thread's earlier copy_async calls have landed.
+// Arrives when this thread's earlier cp.async copies have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }

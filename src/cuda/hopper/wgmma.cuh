@@ -1,4 +1,5 @@
 // Warpgroup MMAs of 64 weight rows by 32 bytes of depth, at every width that a tile can have.
+// wide_loop.cuh passes tokens for the weights and weights for the input.
 #pragma once
 
 #include <cstdint>
