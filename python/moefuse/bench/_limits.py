@@ -12,6 +12,7 @@ from moefuse.bench._timing import Effort, Round
 
 # What a chain of four overlapped kernels takes beyond its bytes and FLOPs.
 _GPU_LAUNCH_US = 4.0
+_SUSTAINED = Effort(0.3, 1.0, rest_seconds=0.3)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _gpu_ceilings(device: torch.device) -> Ceilings:
     size = 8192
     a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
     # Random operands and a long run, so that the power limit acts as it does in service.
-    bf16 = fp8 = _tera_rate(2 * size**3, lambda: a @ b.T, device, Effort(0.3, 1.0))
+    bf16 = fp8 = _tera_rate(2 * size**3, lambda: a @ b.T, device, _SUSTAINED)
     if torch.cuda.get_device_capability() >= (8, 9):
         a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
         one = torch.ones((), device=device)
@@ -107,7 +108,7 @@ def _gpu_ceilings(device: torch.device) -> Ceilings:
         def multiply() -> torch.Tensor:
             return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
 
-        fp8 = _tera_rate(2 * size**3, multiply, device, Effort(0.3, 1.0))
+        fp8 = _tera_rate(2 * size**3, multiply, device, _SUSTAINED)
     return Ceilings(read, bf16, fp8, _GPU_LAUNCH_US)
 
 

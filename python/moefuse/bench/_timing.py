@@ -19,14 +19,16 @@ class Effort:
     timed_seconds: float
     warm_rounds: int = 1
     timed_rounds: int = 5
+    rest_seconds: float = 0.0  # Afterwards.
 
     @staticmethod
     def usual(tokens: int, device: torch.device) -> "Effort":
         if device.type == "cpu":
             return Effort(0.0, 0.5, warm_rounds=0, timed_rounds=3)
         # Long calls draw enough power to lower the clock, and about once a second it dips by a
-        # further tenth or more, for up to 0.3 s. The median must not depend on when that happens.
-        return Effort(0.15, 0.7) if tokens >= 512 else Effort(0.01, 0.02)
+        # further tenth or more, for up to 0.3 s. The median must not depend on when that happens,
+        # and the next case must not start in a dip that this one caused.
+        return Effort(0.15, 0.7, rest_seconds=0.3) if tokens >= 512 else Effort(0.01, 0.02)
 
 
 @dataclass(frozen=True)
@@ -116,5 +118,6 @@ class Round:
             rounds(effort.warm_seconds, effort.warm_rounds),
             rounds(effort.timed_seconds, effort.timed_rounds),
         )
+        time.sleep(effort.rest_seconds)
         per_call = [1e6 * seconds / len(self.outputs) for seconds in durations]
         return Timing(statistics.median(per_call), statistics.pstdev(per_call))
