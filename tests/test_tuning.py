@@ -3,6 +3,8 @@
 import json
 import re
 import resource
+import signal
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -145,11 +147,9 @@ def with_value(field, value):
         (lambda text: text.replace("moefuse", "\udcff"), "is damaged"),
         (with_value("tokens", -1), "is damaged .*tokens is -1"),
         (with_value("top_k", 2**32 + 2), "is damaged .*top_k"),
-        (with_value("kernel", '"fast"'), "is damaged .*kernel"),
+        (with_value("kernel", 3), "is damaged .*must be string"),
         (with_value("device", '"Other GPU"'), 'has device "Other GPU"'),
-        (with_value("moefuse", '"0.0.1"'), 'has moefuse "0.0.1"'),
         (lambda text: '{"file_version": 2}', "has file_version 2"),
-        (with_value("tile_tokens", 12345), "names a tactic"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_reported_and_not_used(
@@ -167,6 +167,103 @@ def test_a_damaged_or_foreign_file_is_reported_and_not_used(
         warned = small_layer(backend)
     assert not any(each.plan(2).passes[0].tuned for each in (layer, warned))
     assert path.read_bytes() == spoiled
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Builds the layer of the released file, and copies that file as if from an older version."""
+    if "avx2" not in mf.backends("cpu"):
+        pytest.skip("the released file is for the avx2 back end")
+
+    def build():
+        w1, w2 = (mf.quantize(torch.ones(8, 256, k).bfloat16(), "mxfp4") for k in (256, 128))
+        return mf.MoE(w1, w2, router=ROUTER, backend="avx2")
+
+    document = json.loads((Path(__file__).parent / "released/dfcf7bc/tuning.json").read_text())
+    document |= {"device": mf.devices()[0].name, "moefuse": "0.0.1"}
+    path = tmp_path / "tuning.json"
+    path.write_text(json.dumps(document))
+    return build, document, path
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_released_file_opens_whole(released):
+    build, _, path = released
+    assert build().load_tuning(path) == 2
+    found = [(r.tactic, r.microseconds, r.measured) for r in build().tune([1, 16], path=path)]
+    assert found == [(mf.Tactic("host", 96, 1, 1), time, False) for time in (33.760625, 215.568)]
+
+
+@pytest.mark.parametrize("removed", [{"kernel": "abacus"}, {"tile_tokens": 12345}], ids=str)
+def test_a_removed_tactic_gives_way_to_the_default_and_stays_in_the_file(
+    released, monkeypatch, removed
+):
+    build, document, path = released
+    entries = document["layers"][0]["results"]
+    entries[0] |= removed
+    document["layers"].append({"layer": {"backend": "abacus"}, "results": [entries[0] | {"a": 1}]})
+    path.write_text(json.dumps(document))
+    warning = rf"tuning\.json. names the tactic .*{next(iter(removed.values()))}.* for 1 tokens"
+    layer = build()
+    default = layer.plan(1)
+    with pytest.warns(RuntimeWarning, match=warning):
+        assert layer.load_tuning(path) == 1
+    assert layer.plan(1) == default and layer.plan(16).passes[0].tuned
+
+    layer.save_tuning(path)
+    assert json.loads(path.read_text()) == document | {"moefuse": mf.__version__}
+
+    monkeypatch.setenv("MOEFUSE_TUNING", str(path))
+    with pytest.warns(RuntimeWarning, match=warning):
+        assert [result.measured for result in build().tune([1, 16], path=path)] == [True, False]
+    assert build().load_tuning(path) == 2
+    assert json.loads(path.read_text())["layers"][1] == document["layers"][1]
+
+
+@pytest.mark.parametrize("exception", [KeyboardInterrupt, SystemExit, ZeroDivisionError])
+def test_what_a_signal_handler_raises_stops_tuning_and_keeps_the_results(
+    backend, tmp_path, exception
+):
+    layer, path, raised = small_layer(backend), tmp_path / "tuning.json", exception("stop")
+    counts = range(1, 200)
+
+    def handler(*_):
+        if layer.plan(1).passes[0].tuned:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            raise raised
+
+    previous = signal.signal(signal.SIGPROF, handler)
+    try:
+        signal.setitimer(signal.ITIMER_PROF, 0.005, 0.005)
+        with pytest.raises(exception) as caught:
+            layer.tune(counts, path=path)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+    assert caught.value is raised
+    assert 0 < small_layer(backend).load_tuning(path) < len(counts)
+    assert [result.measured for result in layer.tune([1, counts[-1]])] == [False, True]
+
+
+def test_a_tilde_is_the_home_folder(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    small_layer(backend).tune([2], path="~/t.json")
+    assert (tmp_path / "home/t.json").exists() and not (tmp_path / "~").exists()
+    assert not small_layer(backend).tune([2], path=Path("~/t.json"))[0].measured
+    monkeypatch.setenv("MOEFUSE_TUNING", "~/t.json")
+    assert small_layer(backend).plan(2).passes[0].tuned
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_links_and_the_mode(backend, tmp_path, mode):
+    link, target = tmp_path / "link.json", tmp_path / "tuning.json"
+    link.symlink_to(target.name)
+    small_layer(backend).tune([1], path=link)
+    target.chmod(mode)
+    small_layer(backend).tune([2], path=link)
+    assert link.is_symlink() and stat.S_IMODE(target.stat().st_mode) == mode
+    assert small_layer(backend).load_tuning(target) == 2
 
 
 def test_saving_never_replaces_a_file_of_another_kind(backend, tmp_path):

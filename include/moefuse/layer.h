@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -136,6 +137,8 @@ struct TuneOptions {
   std::optional<int> top_k;  // Unset: the router's, or without one each of 1, 2, 4, 6, 8, 10.
   bool skewed = false;       // Time with a few popular experts, not with even loads.
   Stream stream = nullptr;   // The stream in whose order the layer's allocator hands out memory.
+  // Called before each measurement. If it throws, tuning stops and the results so far stay.
+  std::function<void()> check_interrupt;
 };
 
 struct TuneResult {
@@ -147,6 +150,8 @@ struct TuneResult {
   double default_microseconds = 0;
   bool measured = false;  // False if the layer already had this result.
 };
+
+using Warn = std::function<void(const std::string& message)>;
 
 // Wherever `top_k` is optional it defaults to the router's, or without one to kMaxTopK.
 class MoE {
@@ -188,9 +193,12 @@ class MoE {
   // also serves smaller passes, down to half its size, for which the cost model chose alike.
   std::vector<TuneResult> tune(std::span<const int> token_counts, const TuneOptions& options = {});
 
-  // Adopts the file's results for this kind of layer and returns how many there were. Throws
-  // std::system_error if it cannot be read, and ValueError if it is damaged or foreign.
+  // Adopts the file's results for this kind of layer and returns their number. One whose tactic no
+  // longer exists is left out, with a message to `warn`, or else to stderr. Throws
+  // std::system_error if the file cannot be read, and ValueError if it is damaged or from another
+  // model of device.
   int load_tuning(const std::filesystem::path& path);
+  int load_tuning(const std::filesystem::path& path, const Warn& warn);
 
   // Adds this layer's results to the file, atomically. Processes may save to one file at once.
   void save_tuning(const std::filesystem::path& path) const;

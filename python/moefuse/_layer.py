@@ -11,7 +11,7 @@ from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import as_int, as_int_or_none, check_readable, dense, require_type
 from moefuse._layer_arguments import Scale, Weight
-from moefuse._native import allocate, from_device, lib
+from moefuse._native import from_device, lib, to_device
 from moefuse._ops import is_tracing, register_layer, traced_call
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor, to_native
@@ -107,7 +107,8 @@ class MoE:
         if not isinstance(activation, Activation):
             activation = Activation(activation)
         device = convert.split_w1(w1)[0].device
-        self._anchor = allocate(0, from_device(device))  # Tells the binding whose stream to use.
+        # Tells the binding whose stream and allocator to use.
+        self._anchor = torch.empty(0, dtype=torch.uint8, device=to_device(from_device(device)))
         weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
         options = {
             "activation": activation_to_native(activation),
@@ -124,7 +125,6 @@ class MoE:
             "chunk_table": convert.chunk_table_to_native(chunk_table),
             "batch_invariant": batch_invariant,
             "backend": backend or "",
-            "allocate": allocate,
         }
         self._handle = lib.layer_create(self._anchor, weights, options)
         self._info = dict(lib.layer_info(self._handle))
@@ -353,15 +353,17 @@ class MoE:
 
         `top_k` defaults to the router's, or without one to each of 1, 2, 4, 6, 8 and 10. `skewed`
         times with a few popular experts. With `path`, results are read from that file first and
-        saved to it afterwards.
+        saved to it afterwards, even if tuning is interrupted.
         """
         counts = convert.int_list("token_counts", token_counts)
         top_k = as_int_or_none("top_k", top_k)
-        if path is not None and os.path.exists(path):
+        if path is not None and os.path.exists(os.path.expanduser(path)):
             self.load_tuning(path)
-        records = lib.layer_tune(self._anchor, self._handle, counts, top_k, bool(skewed))
-        if path is not None:
-            self.save_tuning(path)
+        try:
+            records = lib.layer_tune(self._anchor, self._handle, counts, top_k, bool(skewed))
+        finally:
+            if path is not None:
+                self.save_tuning(path)
         return [
             TuneResult(tokens, slots, chunk_size or None, Tactic(*tactic), *outcome)
             for tokens, slots, chunk_size, tactic, *outcome in records
@@ -370,13 +372,17 @@ class MoE:
     def load_tuning(self, path: str | os.PathLike[str]) -> int:
         """Adopts the file's results for this kind of layer, and returns how many there were.
 
-        A file that is damaged, or is from another device or version, raises ValueError.
+        A result whose tactic no longer exists is left out, with a RuntimeWarning. A file that is
+        damaged, or is from another model of device, raises ValueError.
         """
-        return int(lib.layer_load_tuning(self._handle, os.fsencode(path)))
+        adopted, notes = lib.layer_load_tuning(self._handle, os.fsencode(os.path.expanduser(path)))
+        for note in notes:
+            warnings.warn(os.fsdecode(note), RuntimeWarning, stacklevel=2)
+        return int(adopted)
 
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
         """Adds this layer's results to the file, atomically. Processes may share one file."""
-        lib.layer_save_tuning(self._handle, os.fsencode(path))
+        lib.layer_save_tuning(self._handle, os.fsencode(os.path.expanduser(path)))
 
     def _ask(self, query: Any, name: str, tokens: int, top_k: int | None) -> Any:
         return query(self._handle, as_int(name, tokens), as_int_or_none("top_k", top_k))

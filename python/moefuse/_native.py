@@ -57,8 +57,3 @@ def from_device(device: torch.device | str) -> int:
     if device.index is not None:
         return device.index
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-
-
-def allocate(size: int, device: int) -> torch.Tensor:
-    """Supplies the memory that the library keeps, so that torch accounts for it."""
-    return torch.empty(size, dtype=torch.uint8, device=to_device(device))

@@ -92,17 +92,7 @@ Stream current_stream(Device device) {
   return device.type == DeviceType::kCpu ? nullptr : TVMFFIEnvGetStream(kDLCUDA, device.index);
 }
 
-Allocator to_allocator(ffi::Function allocate) {
-  return [allocate = std::move(allocate)](std::size_t bytes, Device device) {
-    std::size_t space = bytes + kAlignment;  // torch aligns host memory to 64 bytes only.
-    auto tensor = std::make_shared<ffi::Tensor>(
-        allocate(static_cast<std::int64_t>(space), from_device(device)).cast<ffi::Tensor>());
-    void* memory = (*tensor).data_ptr();
-    return std::shared_ptr<void>(tensor, std::align(kAlignment, bytes, memory, space));
-  };
-}
-
-ffi::Tensor temporary(std::size_t bytes, Device device) {
+ffi::Tensor torch_bytes(std::size_t bytes, Device device) {
   const auto size = static_cast<std::int64_t>(bytes);
   const DLDevice where{device.type == DeviceType::kCpu ? kDLCPU : kDLCUDA, device.index};
   try {
@@ -111,6 +101,17 @@ ffi::Tensor temporary(std::size_t bytes, Device device) {
     if (error.kind() != "MemoryError") throw;
     throw ffi::Error("OutOfMemoryError", error.message(), "");
   }
+}
+
+std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device) {
+  std::size_t space = bytes + kAlignment;  // torch aligns host memory to 64 bytes only.
+  const auto tensor = std::make_shared<ffi::Tensor>(torch_bytes(space, device));
+  void* memory = (*tensor).data_ptr();
+  return {tensor, std::align(kAlignment, bytes, memory, space)};
+}
+
+void check_signals() {
+  if (TVMFFIEnvCheckSignals() != 0) throw ffi::EnvErrorAlreadySet();
 }
 
 void rethrow_for_python() {

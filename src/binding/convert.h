@@ -41,12 +41,15 @@ int from_device(Device device);
 // inside a list or dict counts.
 Stream current_stream(Device device);
 
-// Takes memory from torch, through _native.allocate.
-Allocator to_allocator(ffi::Function allocate);
+// Bytes from torch, in a call that has a tensor argument. No Python code runs: an exception raised
+// there, such as KeyboardInterrupt, would lose its type on the way through C++.
+ffi::Tensor torch_bytes(std::size_t bytes, Device device);
 
-// Bytes from torch for the length of one call, which must have a tensor argument. It is several
-// microseconds faster than the allocator above.
-ffi::Tensor temporary(std::size_t bytes, Device device);
+// The same, as the library's Allocator.
+std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device);
+
+// Runs Python's signal handlers. What one of them raises ends the call, and arrives unchanged.
+void check_signals();
 
 // Keeps a C++ object alive for Python, which sees an opaque value.
 class HandleObj : public ffi::Object {

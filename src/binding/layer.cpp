@@ -48,7 +48,7 @@ LayerOptions to_options(const Record& record) {
                        .slice_tokens = to_optional<int>(record["slice_tokens"]),
                        .batch_invariant = field<bool>(record, "batch_invariant"),
                        .backend = field<std::string>(record, "backend"),
-                       .allocate = to_allocator(field<ffi::Function>(record, "allocate"))};
+                       .allocate = allocate_from_torch};
   if (record["router"] != nullptr) {
     options.router = to_router(field<ffi::Array<ffi::Any>>(record, "router"));
   }
@@ -66,7 +66,7 @@ ffi::Array<ffi::Any> from_tactic(const Tactic& tactic) {
 MoE& layer_of(Handle handle) { return *from_handle<MoE>(handle); }
 
 // Calls that do no work on a tensor of their own take an `anchor`, which is any tensor on the
-// layer's device, so that tvm-ffi passes that device's current stream.
+// layer's device, so that tvm-ffi passes that device's current stream, and torch's allocator.
 Stream stream_of(ffi::AnyView anchor) { return current_stream(to_view(anchor, "anchor").device); }
 
 bool pair_is_supported(const std::string& format, const std::string& act_format) {
@@ -124,7 +124,7 @@ void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::Any
             .pair_rows = to_view(pair_rows, "pair_rows")};
   ffi::Tensor scratch;
   if (workspace == nullptr) {
-    scratch = temporary(workspace_size_of(layer, call), layer.info().device);
+    scratch = torch_bytes(workspace_size_of(layer, call), layer.info().device);
     call.workspace = to_view(scratch, "workspace");
   }
   layer.run(call);
@@ -165,16 +165,20 @@ ffi::Array<ffi::Array<ffi::Any>> layer_tune(ffi::AnyView anchor, Handle layer,
                                             const ffi::Any& token_counts, ffi::AnyView top_k,
                                             bool skewed) {
   ffi::Array<ffi::Array<ffi::Any>> records;
-  for (const TuneResult& result : layer_of(layer).tune(
-           to_vector<int>(token_counts), {to_optional<int>(top_k), skewed, stream_of(anchor)})) {
+  const TuneOptions options{to_optional<int>(top_k), skewed, stream_of(anchor), check_signals};
+  for (const TuneResult& result : layer_of(layer).tune(to_vector<int>(token_counts), options)) {
     records.push_back({result.tokens, result.top_k, result.chunk_size, from_tactic(result.tactic),
                        result.microseconds, result.default_microseconds, result.measured});
   }
   return records;
 }
 
-int layer_load_tuning(Handle layer, const ffi::Bytes& path) {
-  return layer_of(layer).load_tuning(std::string(path));
+// The number of results adopted, and the warnings, as bytes because they quote the path.
+ffi::Array<ffi::Any> layer_load_tuning(Handle layer, const ffi::Bytes& path) {
+  ffi::Array<ffi::Bytes> warnings;
+  const int adopted = layer_of(layer).load_tuning(
+      std::string(path), [&](const std::string& text) { warnings.push_back(text); });
+  return {adopted, warnings};
 }
 
 void layer_save_tuning(Handle layer, const ffi::Bytes& path) {

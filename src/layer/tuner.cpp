@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstdio>
 #include <numeric>
 
 #include "backend/cuda_device.h"
@@ -194,6 +195,7 @@ std::vector<TuneResult> MoE::tune(std::span<const int> token_counts, const TuneO
 
   std::vector<TuneResult> results;
   for (const PassShape& shape : shapes) {
+    if (options.check_interrupt) options.check_interrupt();
     const std::optional<TuneResult> known = layer.planner->tuned(shape);
     results.push_back(known ? *known : measure(layer, shape, options));
     if (!known) layer.planner->adopt(results.back());
@@ -203,7 +205,13 @@ std::vector<TuneResult> MoE::tune(std::span<const int> token_counts, const TuneO
 }
 
 int MoE::load_tuning(const std::filesystem::path& path) {
-  const std::vector<TuneResult> results = read_tuning(path, *state_);
+  return load_tuning(path, [](const std::string& text) {
+    std::fprintf(stderr, "moefuse: warning: %s\n", text.c_str());
+  });
+}
+
+int MoE::load_tuning(const std::filesystem::path& path, const Warn& warn) {
+  const std::vector<TuneResult> results = read_tuning(path, *state_, warn);
   for (const TuneResult& result : results) state_->planner->adopt(result);
   return static_cast<int>(results.size());
 }

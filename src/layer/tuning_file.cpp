@@ -1,13 +1,16 @@
 #include "layer/tuning_file.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <system_error>
+#include <tuple>
 
 #include "layer/checks.h"
 #include "moefuse/devices.h"
@@ -18,10 +21,13 @@ namespace {
 using Json = nlohmann::json;
 using Path = std::filesystem::path;
 
+// A new version must go on reading the older ones, and a new field of key_of() must match the
+// layers that were stored without it.
 constexpr int kFileVersion = 1;
 constexpr std::size_t kMaxMebibytes = 4;  // About 15,000 results.
 constexpr std::size_t kMaxBytes = kMaxMebibytes << 20;
 constexpr int kMaxDepth = 64;
+constexpr int kMaxLinks = 40;
 
 struct Close {
   void operator()(std::FILE* file) const { std::fclose(file); }
@@ -90,7 +96,8 @@ Json to_json(const TuneResult& result) {
           {"default_microseconds", result.default_microseconds}};
 }
 
-TuneResult from_json(const Json& entry) {
+// Empty if this build has no kernel of the entry's name.
+std::optional<TuneResult> from_json(const Json& entry) {
   const auto count = [&](const char* name, int least, int most = std::numeric_limits<int>::max()) {
     const Json& value = entry.at(name);
     if (!value.is_number_integer() || value < least || value > most) {
@@ -98,19 +105,21 @@ TuneResult from_json(const Json& entry) {
     }
     return value.get<int>();
   };
-  return {.tokens = count("tokens", 1, kMaxTunedTokens),
-          .top_k = count("top_k", 1, kMaxTopK),
-          .chunk_size = count("chunk_size", 0),
-          .tactic = {parse_kernel(entry.at("kernel").get<std::string>()), count("tile_tokens", 0),
-                     count("gemm1_split", 0), count("gemm2_split", 0)},
-          .microseconds = entry.at("microseconds"),
-          .default_microseconds = entry.at("default_microseconds")};
+  TuneResult result{.tokens = count("tokens", 1, kMaxTunedTokens),
+                    .top_k = count("top_k", 1, kMaxTopK),
+                    .chunk_size = count("chunk_size", 0),
+                    .tactic = {.tile_tokens = count("tile_tokens", 0),
+                               .gemm1_split = count("gemm1_split", 0),
+                               .gemm2_split = count("gemm2_split", 0)},
+                    .microseconds = entry.at("microseconds"),
+                    .default_microseconds = entry.at("default_microseconds")};
+  try {
+    result.tactic.kernel = parse_kernel(entry.at("kernel").get<std::string>());
+  } catch (const ValueError&) {
+    return std::nullopt;
+  }
+  return result;
 }
-
-struct Section {
-  Json layer;
-  std::vector<TuneResult> results;
-};
 
 // NOLINTNEXTLINE(misc-no-recursion): `levels` bounds it.
 bool is_deeper_than(const Json& value, int levels) {
@@ -145,78 +154,109 @@ Json read_document(const Path& path) {
   return document;
 }
 
-std::vector<Section> read_sections(const Path& path, const Json& header) {
+// The whole document, with every entry checked.
+Json read_checked(const Path& path, const Json& header) {
+  using Array = const Json::array_t&;
   Json document = read_document(path);
-  std::vector<Section> sections;
   try {
-    // Another version's file may have any structure.
-    const bool readable = document.at("file_version") == kFileVersion;
-    for (const Json& stored : readable ? document.at("layers") : Json::array()) {
-      Section& section = sections.emplace_back(Section{stored.at("layer")});
-      for (const Json& entry : stored.at("results")) section.results.push_back(from_json(entry));
+    // A later format may have any structure.
+    if (document.at("file_version") == kFileVersion) {
+      for (const Json& section : document.at("layers").get_ref<Array>()) {
+        if (!section.contains("layer")) throw ValueError("a section names no layer");
+        for (const Json& entry : section.at("results").get_ref<Array>()) from_json(entry);
+      }
     }
   } catch (const std::exception& error) {
     refuse(path, message("is damaged (", error.what(), ")"));
   }
-  for (const char* field : {"file_version", "moefuse", "device", "multiprocessors"}) {
+  for (const char* field : {"file_version", "device", "multiprocessors"}) {
     if (document[field] == header[field]) continue;
     refuse(path, message("has ", field, " ", document[field].dump(), ", and here that is ",
                          header[field].dump()));
   }
-  return sections;
+  return document;
+}
+
+// The entries for one kind of layer, which are added as an empty list if there are none.
+Json& entries_of(Json& document, const LayerState& layer) {
+  const Json key = key_of(layer);
+  for (Json& section : document["layers"]) {
+    if (section["layer"] == key) return section["results"];
+  }
+  document["layers"].push_back({{"layer", key}, {"results", Json::array()}});
+  return document["layers"].back()["results"];
+}
+
+// The file that writing to `path` would change. weakly_canonical() stops at a link to a file that
+// does not exist yet.
+Path target_of(const Path& path) {
+  Path target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  for (int links = 0; std::filesystem::is_symlink(target); ++links) {
+    errno = ELOOP;
+    require(links < kMaxLinks, "find", path);
+    target = std::filesystem::weakly_canonical(target.parent_path() /
+                                               std::filesystem::read_symlink(target));
+  }
+  return target;
 }
 
 void replace_file(const Path& path, const std::string& text) {
   const Path draft = Path(path) += ".new";
+  std::filesystem::remove(draft);  // A writer that was killed may have left one, in any mode.
   const File file = open_file(draft, "we");
+  const int descriptor = fileno(file.get());
+  if (struct stat old{}; stat(path.c_str(), &old) == 0) {
+    // Only root may give a file away, and only a member may give it to a group.
+    std::ignore = fchown(descriptor, old.st_uid, old.st_gid) == 0 ||
+                  fchown(descriptor, static_cast<uid_t>(-1), old.st_gid) == 0;
+    require(fchmod(descriptor, old.st_mode & ALLPERMS) == 0, "write", draft);
+  }
   require(std::fputs(text.c_str(), file.get()) >= 0 && std::fflush(file.get()) == 0 &&
-              fsync(fileno(file.get())) == 0,
+              fsync(descriptor) == 0,
           "write", draft);
   std::filesystem::rename(draft, path);
 }
 
 }  // namespace
 
-std::vector<TuneResult> read_tuning(const Path& path, const LayerState& layer) {
-  const Json key = key_of(layer);
-  for (const Section& section : read_sections(path, header_of(layer))) {
-    if (section.layer != key) continue;
-    for (const TuneResult& result : section.results) {
-      const PassShape shape{result.tokens, result.top_k, result.chunk_size};
-      if (layer.planner->is_candidate(result.tactic, shape)) continue;
-      refuse(path, message("names a tactic for ", result.tokens, " tokens that this build lacks"));
+std::vector<TuneResult> read_tuning(const Path& path, const LayerState& layer, const Warn& warn) {
+  Json document = read_checked(path, header_of(layer));
+  std::vector<TuneResult> results;
+  for (const Json& entry : entries_of(document, layer)) {
+    const std::optional<TuneResult> result = from_json(entry);
+    if (result && layer.planner->is_candidate(
+                      result->tactic, {result->tokens, result->top_k, result->chunk_size})) {
+      results.push_back(*result);
+      continue;
     }
-    return section.results;
+    warn(message("the tuning file ", path, " names the tactic (", entry["kernel"].dump(), ", ",
+                 entry["tile_tokens"].dump(), ", ", entry["gemm1_split"].dump(), ", ",
+                 entry["gemm2_split"].dump(), ") for ", entry["tokens"].dump(),
+                 " tokens with top_k ", entry["top_k"].dump(), ", which moefuse ", version(),
+                 " lacks; the default serves until that size is tuned again"));
   }
-  return {};
+  return results;
 }
 
 void write_tuning(const Path& path, const LayerState& layer, std::span<const TuneResult> results) {
   // Writers take turns, so none loses another's results. Readers need no lock: a rename is atomic.
-  const Path target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  const Path target = target_of(path);
   std::filesystem::create_directories(target.parent_path());
   const File lock = open_file(Path(target) += ".lock", "ae");
   require(flock(fileno(lock.get()), LOCK_EX) == 0, "lock", path);
 
-  Json document = header_of(layer);
-  std::vector<Section> sections;
-  if (std::filesystem::exists(target)) sections = read_sections(path, document);
-  const Json key = key_of(layer);
-  auto ours = std::ranges::find(sections, key, &Section::layer);
-  if (ours == sections.end()) ours = sections.insert(ours, Section{key});
+  const Json header = header_of(layer);
+  Json document = std::filesystem::exists(target) ? read_checked(path, header) : header;
+  document.update(header);
+  auto& entries = entries_of(document, layer).get_ref<Json::array_t&>();
   for (const TuneResult& result : results) {
-    std::erase_if(ours->results, [&](const TuneResult& old) {
-      return old.tokens == result.tokens && old.top_k == result.top_k &&
-             old.chunk_size == result.chunk_size;
+    std::erase_if(entries, [&](const Json& old) {
+      return old["tokens"] == result.tokens && old["top_k"] == result.top_k &&
+             old["chunk_size"] == result.chunk_size;
     });
-    ours->results.push_back(result);
+    entries.push_back(to_json(result));
   }
 
-  for (const Section& section : sections) {
-    Json entries = Json::array();
-    for (const TuneResult& result : section.results) entries.push_back(to_json(result));
-    document["layers"].push_back({{"layer", section.layer}, {"results", entries}});
-  }
   const std::string text = document.dump(2) + "\n";
   if (text.size() > kMaxBytes) {
     throw ValueError(message("the tuning file ", path, " would be larger than the limit of ",

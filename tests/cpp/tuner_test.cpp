@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <fstream>
 #include <set>
 
 namespace moefuse {
@@ -38,6 +39,51 @@ TEST(Race, HopelessCandidatesAreDroppedEarly) {
   int runs = 0;
   race(std::vector{taking({100}), taking({500}, &runs)});
   EXPECT_EQ(runs, 3);
+}
+
+class Tuning : public testing::Test {
+ public:
+  static constexpr int kSize = 16;
+
+  MoE build() {
+    const TensorView matrix{zeros.data(), DType::kBFloat16, {}, 3, {1, kSize, kSize}};
+    return MoE({.w1 = {.data = matrix}, .w2 = {.data = matrix}},
+               {.activation = {.kind = ActivationKind::kRelu}});
+  }
+
+  std::vector<std::uint16_t> zeros = std::vector<std::uint16_t>(std::size_t{kSize} * kSize);
+};
+
+TEST_F(Tuning, AnInterruptKeepsTheResultsSoFar) {
+  MoE layer = build();
+  const auto stop_after_one = [&] {
+    if (layer.plan(1, 1).passes[0].tuned) throw std::domain_error("stop");
+  };
+  EXPECT_THROW(layer.tune(std::array{1, 8}, {.top_k = 1, .check_interrupt = stop_after_one}),
+               std::domain_error);
+  EXPECT_TRUE(layer.plan(1, 1).passes[0].tuned);
+  EXPECT_FALSE(layer.plan(8, 1).passes[0].tuned);
+}
+
+TEST_F(Tuning, ARemovedTacticWarnsTheCallerOrElseStderr) {
+  std::string folder = testing::TempDir() + "tuning-XXXXXX";
+  ASSERT_NE(mkdtemp(folder.data()), nullptr);
+  const std::string path = folder + "/tuning.json";
+  MoE layer = build();
+  layer.tune(std::array{1, 8}, {.top_k = 1});
+  layer.save_tuning(path);
+  std::string text;
+  std::getline(std::ifstream(path), text, '\0');
+  std::ofstream(path) << text.replace(text.find("host"), 4, "abacus");
+
+  std::vector<std::string> warnings;
+  EXPECT_EQ(build().load_tuning(path, [&](const std::string& each) { warnings.push_back(each); }),
+            1);
+  EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("abacus")));
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(build().load_tuning(path), 1);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("abacus"));
+  std::filesystem::remove_all(folder);
 }
 
 TEST(DrawRoutes, IdsAreValidAndDistinctAndSkewIsReal) {

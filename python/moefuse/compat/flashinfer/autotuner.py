@@ -45,7 +45,7 @@ def autotune(
     skipped = [skip_ops] if isinstance(skip_ops, str) else skip_ops or ()
     tunes = tune_mode and not any("moe" in name.lower() for name in skipped)
     outer = _context
-    path = None if cache is None else os.path.abspath(cache)
+    path = None if cache is None else os.path.abspath(os.path.expanduser(cache))
     buckets = None if tuning_buckets is None else int_list("tuning_buckets", tuning_buckets)
     with tempfile.TemporaryDirectory() as scratch:
         inherited = outer.cache if outer.is_open else None
