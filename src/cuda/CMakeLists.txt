@@ -3,18 +3,18 @@ set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(portable_code "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB shared_kernels CONFIGURE_DEPENDS *.cu portable/*.cu)
+file(GLOB_RECURSE shared_kernels CONFIGURE_DEPENDS *.cu)
 
 # The wgmma kernel is compiled once for each policy, so that builds run in parallel.
-file(READ codecs/policy.h policy_table)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS codecs/policy.h)
+file(READ weights/codecs/policy.h policy_table)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS weights/codecs/policy.h)
 string(REGEX MATCHALL "X\\([A-Z][A-Za-z0-9]*\\)" policies "${policy_table}")
 foreach(entry IN LISTS policies)
   string(REGEX REPLACE "X\\((.*)\\)" "\\1" policy "${entry}")
   set(source "${CMAKE_CURRENT_BINARY_DIR}/wgmma_${policy}.cu")
   file(CONFIGURE OUTPUT "${source}" CONTENT [[
-#include "cuda/hopper/kernel.cuh"
-namespace moefuse::cuda::hopper {
+#include "cuda/gemm/wgmma/kernel.cuh"
+namespace moefuse::cuda::wgmma {
 template KernelPointer kernel_of<@policy@>(bool);
 }
 ]] @ONLY)

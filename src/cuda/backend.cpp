@@ -6,14 +6,14 @@
 #include <array>
 
 #include "backend/arena.h"
-#include "cuda/combine.h"
-#include "cuda/hopper/gemm.h"
+#include "cuda/gemm/mma/gemm.h"
+#include "cuda/gemm/wgmma/gemm.h"
 #include "cuda/planner.h"
-#include "cuda/portable/gemm.h"
-#include "cuda/sort.h"
-#include "cuda/spread_rows.h"
-#include "cuda/stage_rows.h"
-#include "cuda/weights.h"
+#include "cuda/routing/sort.h"
+#include "cuda/rows/combine.h"
+#include "cuda/rows/spread_rows.h"
+#include "cuda/rows/stage_rows.h"
+#include "cuda/weights/weights.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -62,8 +62,8 @@ class GpuBackend final : public Backend {
     weights_[0].set_activation(spec.activation, params);
     weights_[1].set_activation(ActivationKind::kIdentity, params);
     for (int i = 0; i < 2; ++i) {
-      portable::configure(weights_[i].view().policy, limits_);
-      if (has_wgmma) maps_[i] = hopper::configure(weights_[i].view(), limits_);
+      mma::configure(weights_[i].view().policy, limits_);
+      if (has_wgmma) maps_[i] = wgmma::configure(weights_[i].view(), limits_);
     }
     check_weights(weights, stream);
     reload(weights, stream);
@@ -212,8 +212,8 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] bool quantizes_input(int gemm, const Pass& pass) const {
     return pass.tactic.kernel == Kernel::kMma &&
-           portable::quantizes_input(weights_[gemm].view(), spec_.act_format, pass.x.rows,
-                                     pass.tactic.tile_tokens);
+           mma::quantizes_input(weights_[gemm].view(), spec_.act_format, pass.x.rows,
+                                pass.tactic.tile_tokens);
   }
 
   [[nodiscard]] GemmInput unquantized_input(int gemm, const std::uint8_t* rows) const {
@@ -307,15 +307,15 @@ class GpuBackend final : public Backend {
     if (tactic.kernel == Kernel::kWgmma) {
       // Measured: in large batches, weights read in place load more slowly if marked for eviction.
       gemm.evicts_weights = is_packed(gemm.weights.policy) || pass.x.rows <= 128;
-      hopper::launch_gemm(gemm, maps_[which], pass.x.rows * pass.routes.slots(), tiles, limits_,
-                          queue);
+      wgmma::launch_gemm(gemm, maps_[which], pass.x.rows * pass.routes.slots(), tiles, limits_,
+                         queue);
     } else {
-      portable::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles,
-                            limits_, queue);
+      mma::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles, limits_,
+                       queue);
     }
   }
 
-  std::array<hopper::WeightMaps, 2> maps_{};
+  std::array<wgmma::WeightMaps, 2> maps_{};
   LayerSpec spec_;
   GpuLimits limits_;
   bool chained_;

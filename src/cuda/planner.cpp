@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "cuda/hopper/geometry.h"
-#include "cuda/portable/geometry.h"
+#include "cuda/gemm/mma/geometry.h"
+#include "cuda/gemm/wgmma/geometry.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -23,7 +23,7 @@ Planner::Planner(const LayerSpec& spec, const GemmWeights& gemm1, const GemmWeig
       num_experts_(spec.num_experts),
       routed_experts_(spec.routed_experts),
       shared_experts_(spec.shared_experts),
-      widest_(has_wgmma ? std::min(hopper::max_tile_tokens(gemm1), hopper::max_tile_tokens(gemm2))
+      widest_(has_wgmma ? std::min(wgmma::max_tile_tokens(gemm1), wgmma::max_tile_tokens(gemm2))
                         : 0),
       act_format_(spec.act_format),
       batch_invariant_(spec.batch_invariant) {}
@@ -42,8 +42,8 @@ Sorter Planner::sorter(int tokens, int top_k, const Tactic& tactic) const {
   constexpr std::int64_t kMostBytes = 400'000'000;
   if (tactic.kernel != Kernel::kMma) return Sorter::kKernel;
   if (tokens == 1) return Sorter::kNobody;
-  if (tactic.tile_tokens > portable::kGroupTokens ||
-      std::int64_t{tokens} * (top_k + shared_experts_) > portable::kThreads) {
+  if (tactic.tile_tokens > mma::kGroupTokens ||
+      std::int64_t{tokens} * (top_k + shared_experts_) > mma::kThreads) {
     return Sorter::kKernel;
   }
   const GemmWeights& first = gemms_[0];
@@ -55,7 +55,7 @@ Sorter Planner::sorter(int tokens, int top_k, const Tactic& tactic) const {
       std::min(mma_geometry(first, tokens, tactic.tile_tokens, tactic.gemm1_split).ring_bytes,
                mma_geometry(gemms_[1], tokens, tactic.tile_tokens, tactic.gemm2_split).ring_bytes);
   const bool is_short =
-      portable::block_sort_bytes(routed_experts_ + shared_experts_) <= ring_bytes &&
+      mma::block_sort_bytes(routed_experts_ + shared_experts_) <= ring_bytes &&
       expected_tiles(tokens, top_k, tactic.tile_tokens) * expert_bytes <= kMostBytes;
   return is_short ? Sorter::kEveryBlock : Sorter::kKernel;
 }
@@ -69,10 +69,10 @@ bool Planner::spreads_input(int tokens, int top_k, const Tactic& tactic) const {
          gemms_[0].halves() * gemms_[0].features >= kLeastWeightRows;
 }
 
-portable::Geometry Planner::mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
-                                         int split) const {
-  const bool quantizes = portable::quantizes_input(weights, act_format_, tokens, tile_tokens);
-  return portable::geometry_of(weights, quantizes, tile_tokens, split, limits_);
+mma::Geometry Planner::mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
+                                    int split) const {
+  const bool quantizes = mma::quantizes_input(weights, act_format_, tokens, tile_tokens);
+  return mma::geometry_of(weights, quantizes, tile_tokens, split, limits_);
 }
 
 // Pairs of blocks share in-place weights. Packed ones are too small for that to matter.
@@ -81,7 +81,7 @@ bool Planner::can_pair() const {
 }
 
 bool Planner::fits(const GemmWeights& weights, int tokens, int tile_tokens, int split) const {
-  const portable::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
+  const mma::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
   const bool has_work_for_all = split == 1 || geometry.slices >= split;
   return geometry.stages >= 2 && has_work_for_all;
 }
@@ -92,14 +92,14 @@ int Planner::best_split(const GemmWeights& weights, int tokens, int tile_tokens,
   const bool packed = is_packed(weights.policy);
   int best = 1;
   double least = INFINITY;
-  for (int split = 1; split <= portable::kWarps && fits(weights, tokens, tile_tokens, split);
+  for (int split = 1; split <= mma::kWarps && fits(weights, tokens, tile_tokens, split);
        split *= 2) {
-    const portable::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
+    const mma::Geometry geometry = mma_geometry(weights, tokens, tile_tokens, split);
     const double mean = static_cast<double>(tiles) * geometry.parts / limits_.multiprocessors;
     // Only with one token is the number of tasks known, and their places with it.
     const double tasks = tokens == 1 ? std::ceil(mean) : std::max(mean, 1.0) + 1.5;
     double cost = tasks * (geometry.steps + (packed ? 0.2 : 0.04) * ceil_div(tile_tokens, 8));
-    if (tokens > 1 && geometry.blocks_per_multiprocessor < portable::resident_blocks(tile_tokens))
+    if (tokens > 1 && geometry.blocks_per_multiprocessor < mma::resident_blocks(tile_tokens))
       cost *= 1.3;
     if (!packed) cost *= 1 + 0.05 / split;  // DRAM is slower in short pieces of many rows.
     if (cost < least) {
@@ -113,9 +113,9 @@ int Planner::best_split(const GemmWeights& weights, int tokens, int tile_tokens,
 // `load` is the mean of an expert's rows. Their standard deviation is about its root.
 int Planner::wgmma_width(double load) const {
   const double rows = load + std::sqrt(load);
-  if (rows <= hopper::kNarrowTileTokens && hopper::has_narrow_kernel(gemms_[0].policy) &&
-      hopper::has_narrow_kernel(gemms_[1].policy)) {
-    return hopper::kNarrowTileTokens;
+  if (rows <= wgmma::kNarrowTileTokens && wgmma::has_narrow_kernel(gemms_[0].policy) &&
+      wgmma::has_narrow_kernel(gemms_[1].policy)) {
+    return wgmma::kNarrowTileTokens;
   }
   const auto fit = [&](int widest) {
     // Pairs would turn three tiles into four.
@@ -124,17 +124,17 @@ int Planner::wgmma_width(double load) const {
     return std::pair{round_up(tiles, blocks), blocks * widest};
   };
   // The widest tiles of BF16 cost a stage, so they must save a block.
-  return std::min(fit(std::min(widest_, hopper::kMaxTileTokens)), fit(widest_)).second;
+  return std::min(fit(std::min(widest_, wgmma::kMaxTileTokens)), fit(widest_)).second;
 }
 
 Tactic Planner::wgmma_tactic(const PassShape& shape, int width) const {
   return {Kernel::kWgmma,
-          capped(shape, std::min(width, round_up(shape.tokens, hopper::kWidthStep)))};
+          capped(shape, std::min(width, round_up(shape.tokens, wgmma::kWidthStep)))};
 }
 
 Tactic Planner::mma_tactic(const PassShape& shape, int width) const {
-  const int widest = std::min(portable::max_tile_tokens(gemms_[0].policy),
-                              portable::max_tile_tokens(gemms_[1].policy));
+  const int widest =
+      std::min(mma::max_tile_tokens(gemms_[0].policy), mma::max_tile_tokens(gemms_[1].policy));
   Tactic tactic{Kernel::kMma, capped(shape, std::min({width, widest, shape.tokens}))};
   if (!batch_invariant_) {
     const int tiles = expected_tiles(shape.tokens, shape.top_k, tactic.tile_tokens);
@@ -151,10 +151,7 @@ Tactic Planner::choose(const PassShape& shape) const {
   if (widest_ > 0 && (batch_invariant_ || load > 4)) {
     return wgmma_tactic(shape, wgmma_width(load));
   }
-  return mma_tactic(shape, load <= 4    ? 8
-                           : load <= 10 ? 16
-                           : load <= 28 ? 32
-                                        : portable::kMaxTileTokens);
+  return mma_tactic(shape, load <= 4 ? 8 : load <= 10 ? 16 : load <= 28 ? 32 : mma::kMaxTileTokens);
 }
 
 std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
@@ -164,21 +161,21 @@ std::vector<Tactic> Planner::candidates(const PassShape& shape) const {
   };
   if (widest_ > 0) {
     for (const int width :
-         {widest_, std::min(widest_, hopper::kMaxTileTokens), 128, 64, hopper::kNarrowTileTokens}) {
+         {widest_, std::min(widest_, wgmma::kMaxTileTokens), 128, 64, wgmma::kNarrowTileTokens}) {
       add(wgmma_tactic(shape, width));
     }
     if (can_pair()) {
       add(wgmma_tactic(shape, 2 * widest_));
-      add(wgmma_tactic(shape, 2 * std::min(widest_, hopper::kMaxTileTokens)));
+      add(wgmma_tactic(shape, 2 * std::min(widest_, wgmma::kMaxTileTokens)));
     }
     if (batch_invariant_) return tactics;
   }
-  for (const int width : {8, 16, 32, portable::kMaxTileTokens}) add(mma_tactic(shape, width));
+  for (const int width : {8, 16, 32, mma::kMaxTileTokens}) add(mma_tactic(shape, width));
   if (batch_invariant_) return tactics;
 
   // Each GEMM's other splits, at the width that suits the load.
   const Tactic base = tactics[0].kernel == Kernel::kMma ? tactics[0] : mma_tactic(shape, 16);
-  for (int split = 1; split <= portable::kWarps; split *= 2) {
+  for (int split = 1; split <= mma::kWarps; split *= 2) {
     if (fits(gemms_[0], shape.tokens, base.tile_tokens, split)) {
       add({base.kernel, base.tile_tokens, split, base.gemm2_split});
     }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "cuda/portable/geometry.h"
+#include "cuda/gemm/mma/geometry.h"
 
 namespace moefuse::cuda {
 
@@ -31,8 +31,8 @@ class Planner {
   [[nodiscard]] int wgmma_width(double load) const;
   [[nodiscard]] Tactic wgmma_tactic(const PassShape& shape, int width) const;
   [[nodiscard]] Tactic mma_tactic(const PassShape& shape, int width) const;
-  [[nodiscard]] portable::Geometry mma_geometry(const GemmWeights& weights, int tokens,
-                                                int tile_tokens, int split) const;
+  [[nodiscard]] mma::Geometry mma_geometry(const GemmWeights& weights, int tokens, int tile_tokens,
+                                           int split) const;
   [[nodiscard]] bool can_pair() const;
   [[nodiscard]] bool fits(const GemmWeights& weights, int tokens, int tile_tokens, int split) const;
   [[nodiscard]] int best_split(const GemmWeights& weights, int tokens, int tile_tokens,

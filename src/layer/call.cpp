@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "cuda/list_pairs.h"
+#include "cuda/routing/list_pairs.h"
 #include "layer/checks.h"
 #include "layer/matrices.h"
 #include "layer/routing.h"

@@ -1,7 +1,7 @@
 // Validates quantize() and dequantize(), and hands them to the tensors' device.
 #include "cpu/quantize.h"
 
-#include "cuda/quantize.h"
+#include "cuda/rows/quantize.h"
 #include "layer/checks.h"
 #include "layer/matrices.h"
 #include "moefuse/quantized.h"

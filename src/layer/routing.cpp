@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "cpu/route.h"
-#include "cuda/route.h"
+#include "cuda/routing/route.h"
 #include "layer/checks.h"
 
 namespace moefuse {

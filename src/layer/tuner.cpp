@@ -8,7 +8,7 @@
 
 #include "backend/cuda_device.h"
 #include "backend/memory.h"
-#include "cuda/stopwatch.h"
+#include "cuda/runtime/stopwatch.h"
 #include "layer/checks.h"
 #include "layer/tuning_file.h"
 

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "cuda/codecs/policy.h"
+#include "cuda/weights/codecs/policy.h"
 
 namespace moefuse::cuda {
 namespace {

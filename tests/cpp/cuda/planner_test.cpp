@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "cuda/hopper/geometry.h"
+#include "cuda/gemm/wgmma/geometry.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -60,25 +60,25 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
       gemm.tiles.tile_tokens = tactic.tile_tokens;
       gemm.output.sorted = which == 0;
       gemm.input.sorted = which == 1;
-      const hopper::Geometry geometry = hopper::geometry_of(gemm, tokens, limits);
+      const wgmma::Geometry geometry = wgmma::geometry_of(gemm, tokens, limits);
       EXPECT_GE(geometry.stages, std::clamp(geometry.steps, 2, 3));
       EXPECT_TRUE(geometry.stages >= 4 || geometry.keeps_input || geometry.defers_stores ||
-                  geometry.input_bytes > hopper::kMaxTileTokens * hopper::kStepBytes);
+                  geometry.input_bytes > wgmma::kMaxTileTokens * wgmma::kStepBytes);
       EXPECT_TRUE(!geometry.keeps_input || geometry.stages % geometry.steps == 0);
       EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_for(geometry.resident));
-      EXPECT_LE(tactic.tile_tokens, geometry.cluster * hopper::max_tile_tokens(weights));
+      EXPECT_LE(tactic.tile_tokens, geometry.cluster * wgmma::max_tile_tokens(weights));
       EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
       EXPECT_GE(geometry.parts * geometry.run, geometry.blocks);
       EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.blocks);
     } else {
       const bool quantizes =
-          portable::quantizes_input(weights, layer.act_format(), tokens, tactic.tile_tokens);
-      const portable::Geometry geometry =
-          portable::geometry_of(weights, quantizes, tactic.tile_tokens,
-                                which == 0 ? tactic.gemm1_split : tactic.gemm2_split, limits);
+          mma::quantizes_input(weights, layer.act_format(), tokens, tactic.tile_tokens);
+      const mma::Geometry geometry =
+          mma::geometry_of(weights, quantizes, tactic.tile_tokens,
+                           which == 0 ? tactic.gemm1_split : tactic.gemm2_split, limits);
       EXPECT_GE(geometry.stages, 2);
-      EXPECT_LE(portable::kTaskTableBytes + geometry.ring_bytes, limits.shared_bytes_per_block);
-      EXPECT_LE(tactic.tile_tokens, portable::max_tile_tokens(layer.policy));
+      EXPECT_LE(mma::kTaskTableBytes + geometry.ring_bytes, limits.shared_bytes_per_block);
+      EXPECT_LE(tactic.tile_tokens, mma::max_tile_tokens(layer.policy));
     }
   }
 }
@@ -125,7 +125,7 @@ TEST(GpuPlanner, TilesAreNarrowOrPairedWhereAnExpertsRowsSuitThat) {
   const auto width = [](PolicyId policy, int load) {
     return Layer{policy, 2048, 768, 128}.planner(kH100, true).choose({16 * load, 8}).tile_tokens;
   };
-  EXPECT_EQ(width(PolicyId::kMxfp4, 16), hopper::kNarrowTileTokens);
+  EXPECT_EQ(width(PolicyId::kMxfp4, 16), wgmma::kNarrowTileTokens);
   EXPECT_EQ(width(PolicyId::kMxfp4, 32), 160);
   EXPECT_EQ(width(PolicyId::kMxfp4, 1024), 160);
   EXPECT_EQ(width(PolicyId::kBf16Rows, 128), 160);

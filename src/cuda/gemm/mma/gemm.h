@@ -1,0 +1,16 @@
+// The mma.sync GEMM: every batch size on GPUs without wgmma, and few rows per expert on Hopper.
+#pragma once
+
+#include "cuda/gemm/gemm.h"
+#include "cuda/gemm/mma/geometry.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace moefuse::cuda::mma {
+
+// Once for each policy and device, before the first launch.
+void configure(PolicyId policy, const GpuLimits& limits);
+
+void launch_gemm(const Gemm& gemm, int split, int expected_tiles, const GpuLimits& limits,
+                 const Queue& queue);
+
+}  // namespace moefuse::cuda::mma

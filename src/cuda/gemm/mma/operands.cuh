@@ -1,0 +1,115 @@
+// One warp's step in the mma.sync kernel: the product of its operands in shared memory.
+#pragma once
+
+#include "cuda/gemm/mma/geometry.h"
+#include "cuda/runtime/ptx.cuh"
+
+namespace moefuse::cuda::mma {
+
+// [strip][group of 8 tokens]: (row g, token 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+template <int kGroups>
+using Sums = float[2][kGroups][4];
+
+// A warp's view of a full stage.
+struct StepOperands {
+  const std::uint8_t* weights;
+  std::uint32_t input;
+  const float* strip_scales;
+  const float* token_scales;
+  int rows;
+
+  // 64 bytes of eight tokens. Missing tokens repeat the last one, and their sums are dropped.
+  template <typename Policy>
+  __device__ __forceinline__ void load_input(std::uint32_t (&to)[4], int group, int part) const {
+    const int lane = threadIdx.x % 32;
+    const int row = min(group * kGroupTokens + lane % 8, rows - 1);
+    load_matrices(to, input + swizzled(row, part * 4 + lane / 8, kStepBytes<Policy>));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has(int group) const {
+    return group == 0 || group * kGroupTokens < rows;
+  }
+
+  // The weights for those 64 bytes.
+  template <typename Policy>
+  __device__ __forceinline__ Slab load_slab(int part, ScaleLayout layout) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (Packed<Policy>) {
+      const std::uint8_t* chunk = weights + part / 2 * chunk_bytes<Policy>(layout);
+      return Policy::decode(Policy::load(chunk, part % 2, lane, layout), layout);
+    } else {
+      Slab slab;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int piece = part * 4 + i / 2 * 2 + lane / 16;
+        load_matrices(slab.fragment[i], shared_address(weights) +
+                                            swizzled(i % 2 * kStripRows + lane % 16, piece, 128));
+      }
+      return slab;
+    }
+  }
+};
+
+template <typename Policy, int kGroups>
+__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
+                                              Sums<kGroups>& sums) {
+#pragma unroll
+  for (int part = 0; part < kStepBytes<Policy> / 64; ++part) {
+    const Slab slab = step.load_slab<Policy>(part, layout);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (kGroups > 2 && group % 2 == 0 && !step.has(group)) break;
+      std::uint32_t input[4];
+      step.load_input<Policy>(input, group, part);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        mma_bf16(sums[i % 2][group], slab.fragment[i], input[i / 2 * 2], input[i / 2 * 2 + 1]);
+      }
+    }
+  }
+}
+
+// FP8 codes multiply exactly as FP16, which every GPU has. A lane's four adjacent codes stand for
+// columns 2t, 2t + 1, 2t + 8 and 2t + 9 in both operands, so the sum is the same.
+template <Fp8Operands Policy, int kGroups>
+__device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
+                                              Sums<kGroups>& sums) {
+  // E5M2 is the top byte of FP16.
+  const auto widen = [](std::uint32_t word, int half) {
+    return E5M2Weights<Policy> ? pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424)
+                               : widen_e4m3(word, half);
+  };
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    if (!step.has(group)) break;
+    float partial[2][4] = {};
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      std::uint32_t input[4];
+      step.load_input<Policy>(input, group, part);
+      const Slab slab = step.load_slab<Policy>(part, layout);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const std::uint32_t(&codes)[4] = slab.fragment[i];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const std::uint32_t wide[4] = {widen(codes[2 * j], 0), widen(codes[2 * j + 1], 0),
+                                         widen(codes[2 * j], 1), widen(codes[2 * j + 1], 1)};
+          const std::uint32_t tokens = input[i / 2 * 2 + j];
+          mma_fp16(partial[i % 2], wide, widen_e4m3(tokens, 0), widen_e4m3(tokens, 1));
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float scale = (E5M2Weights<Policy> ? 1.0F : kFp16Deficit) * kFp16Deficit;
+      if constexpr (Policy::kBlockScaled) {
+        const int token = min(group * kGroupTokens + threadIdx.x % 4 * 2 + i % 2, step.rows - 1);
+        scale *= step.strip_scales[i / 4] * step.token_scales[token];
+      }
+      sums[i / 4][group][i % 4] += partial[i / 4][i % 4] * scale;
+    }
+  }
+}
+
+}  // namespace moefuse::cuda::mma

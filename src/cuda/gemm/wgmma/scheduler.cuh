@@ -1,0 +1,101 @@
+// The warp that draws tasks and looks up their rows.
+#pragma once
+
+#include "cuda/gemm/wgmma/gemm.h"
+#include "cuda/gemm/wgmma/pipeline.cuh"
+
+namespace moefuse::cuda::wgmma {
+
+// Fills in the rows and terms of a posted task.
+template <typename Policy>
+__device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task,
+                                              TaskSlot<Policy>& slot) {
+  constexpr int kLaneRows = kMaxWidth<Policy> / 32;
+  const int lane = threadIdx.x % 32;
+  int pairs[kLaneRows];
+#pragma unroll
+  for (int i = 0; i < kLaneRows; ++i) {
+    pairs[i] = 32 * i + lane < task.rows ? gemm.tiles.pairs[task.first_row + 32 * i + lane] : -1;
+  }
+  if (lane < ExpertTerms::kWords) {
+    const float* term = gemm.term_address(task.expert, lane);
+    reinterpret_cast<float*>(&slot.terms)[lane] = term == nullptr ? 1.0F : *term;
+  }
+  wait_for_predecessor();
+#pragma unroll
+  for (int i = 0; i < kLaneRows; ++i) {
+    const int row = task.first_row + 32 * i + lane;
+    const int source = pairs[i] < 0        ? -1
+                       : gemm.input.sorted ? row
+                                           : static_cast<int>(pairs[i] / gemm.input.pairs_per_row);
+    slot.unsorted[32 * i + lane] = gemm.output.sorted ? source : pairs[i];
+    if constexpr (kKeepsRowFactors<Policy>) {
+      slot.factors[32 * i + lane] = source < 0 ? 0.0F : gemm.row_factor(pairs[i], source);
+    }
+  }
+}
+
+// The next ticket of this block or pair. Called by one thread.
+__device__ __forceinline__ unsigned draw(const Gemm& gemm, const Pipeline& pipeline,
+                                         const RingCursor& mailbox) {
+  unsigned& mail = pipeline.control().tickets[mailbox.index];
+  const std::uint32_t sent = pipeline.ticket_sent(mailbox.index);
+  if (pipeline.rank() == 1) {
+    arrive_expecting(sent, sizeof mail);
+    wait(sent, mailbox.parity);
+    return mail;
+  }
+  const unsigned ticket = atomicAdd(gemm.ticket, 1);
+  if (pipeline.geometry.cluster > 1) {
+    send_word(in_block(shared_address(&mail), 1), ticket, in_block(sent, 1));
+  }
+  return ticket;
+}
+
+// Tasks are drawn from a counter, and only when the last one's loads are nearly all under way, so
+// that a slow or absent block holds back no work.
+template <typename Policy>
+__device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipeline) {
+  const Geometry& geometry = pipeline.geometry;
+  const bool leader = threadIdx.x % 32 == 0;
+  const int pair_shift = geometry.cluster - 1;
+  unsigned index = blockIdx.x >> pair_shift;
+  std::uint8_t blocks = 0;
+  RingCursor mailbox;
+  for (TaskCursor slot;; ++slot.count, mailbox.advance(kMailboxes)) {
+    // A wide tile of FP8 takes as long as a full one, so it might as well be full.
+    Task task = gemm.tiles.task(index, geometry.parts, !Fp8InPlace<Policy>);
+    const bool ended = task.rows == 0;
+    int share = round_up((task.rows + pair_shift) >> pair_shift, kWidthStep);
+    if (Fp8InPlace<Policy> && share > kMaxColumnsOf<Policy>) {
+      share = geometry.input_bytes / kStepBytes;
+    }
+    task.first_row += pipeline.rank() * share;
+    task.rows = min(share, max(task.rows - pipeline.rank() * share, 0));
+
+    TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index());
+    wait(pipeline.task_free(slot.index()), slot.parity() ^ 1);
+    if (leader) {
+      posted.expert = task.expert;
+      posted.rows = ended ? -1 : task.rows;
+      posted.first_row = task.first_row;
+      posted.first_block = task.part * geometry.run;
+      posted.end_block = min((task.part + 1) * geometry.run, geometry.blocks);
+      posted.shares_weights = task.shares_weights;
+      posted.earlier_blocks = blocks;
+      blocks += posted.end_block - posted.first_block;
+      arrive(pipeline.task_posted(slot.index()));
+    }
+    if (ended) break;
+    describe_task(gemm, task, posted);
+    arrive(pipeline.task_described(slot.index()));
+
+    wait(pipeline.task_wanted(slot.index()), slot.parity());
+    if (leader) index = (gridDim.x >> pair_shift) + draw(gemm, pipeline, mailbox);
+    index = __shfl_sync(0xFFFFFFFFU, index, 0);
+  }
+  // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.
+  wait_for_predecessor();
+}
+
+}  // namespace moefuse::cuda::wgmma

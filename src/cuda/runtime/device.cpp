@@ -1,0 +1,71 @@
+#include "backend/cuda_device.h"
+
+#include <vector>
+
+#include "cuda/runtime/launch.cuh"
+
+namespace moefuse::cuda {
+namespace {
+
+std::vector<DeviceProperties> query_devices() {
+  std::vector<DeviceProperties> devices;
+  for (int index = 0; index < device_count(); ++index) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+    devices.push_back({.name = properties.name,
+                       .compute_capability = properties.major * 10 + properties.minor,
+                       .multiprocessors = properties.multiProcessorCount,
+                       .memory_bytes = properties.totalGlobalMem,
+                       .l2_bytes = static_cast<std::size_t>(properties.l2CacheSize),
+                       .shared_bytes_per_block = properties.sharedMemPerBlockOptin});
+  }
+  return devices;
+}
+
+}  // namespace
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+const DeviceProperties& device_properties(int index) {
+  static const std::vector<DeviceProperties> devices = query_devices();
+  if (index < 0 || static_cast<std::size_t>(index) >= devices.size()) {
+    int count = 0;
+    check(cudaGetDeviceCount(&count), "looking for a GPU");  // Names a missing or old driver.
+    throw ValueError("device is cuda:" + std::to_string(index) + ", but there are " +
+                     std::to_string(count) + " GPUs");
+  }
+  return devices[index];
+}
+
+std::shared_ptr<void> allocate(std::size_t bytes, int index) {
+  const DeviceGuard guard(index);
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "cudaMalloc");
+  return {memory, cudaFree};
+}
+
+void copy_and_wait(void* to, const void* from, std::size_t bytes, int index, Stream stream) {
+  const DeviceGuard guard(index);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+        "cudaMemcpyAsync");
+  synchronize(index, stream);
+}
+
+void synchronize(int index, Stream stream) {
+  const DeviceGuard guard(index);
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "cudaStreamSynchronize");
+}
+
+bool is_capturing(int index, Stream stream) {
+  const DeviceGuard guard(index);
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace moefuse::cuda

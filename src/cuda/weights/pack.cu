@@ -1,0 +1,165 @@
+#include "cuda/weights/pack.h"
+
+#include <algorithm>
+
+#include "cuda/runtime/launch.cuh"
+
+namespace moefuse::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Sources {
+  Matrix weights[2];
+  Matrix biases[2];
+  bool channel_scales;
+};
+
+// A scale's magnitude, and where its codes are.
+struct ScaleBlock {
+  float scale;
+  const std::uint32_t* words;
+  int count;
+  std::uint32_t magnitude_bits;
+
+  [[nodiscard]] __device__ bool is_zero() const {
+    std::uint32_t bits = 0;
+    for (int i = 0; i < count; ++i) bits |= words[i];
+    return (bits & magnitude_bits) == 0;
+  }
+};
+
+// Calls visit(block) for those of an expert's four-bit matrix, shared among the threads.
+template <typename Visit>
+__device__ void for_each_block(const Matrix& matrix, int expert, const Visit& visit) {
+  const int count = matrix.block_columns / 8;
+  for (int row = threadIdx.x / 32; row < matrix.rows; row += kThreads / 32) {
+    const auto* words = reinterpret_cast<const std::uint32_t*>(matrix.row_data(expert, row));
+    const std::int64_t first = matrix.scale_index(expert, row, 0);
+    for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) {
+      visit(ScaleBlock{fabsf(load_float(matrix.scale, matrix.scale_dtype, first + i)),
+                       words + i * count, count,
+                       matrix.element == Element::kE2M1 ? 0x77777777U : ~0U});
+    }
+  }
+}
+
+// The whole block calls it.
+template <typename Policy>
+__device__ float gain_of(const Matrix& matrix, int expert) {
+  if constexpr (!Policy::kGainNeedsScales) return Policy::gain(0);
+  __shared__ std::uint32_t largest;
+  if (threadIdx.x == 0) largest = 0;
+  __syncthreads();
+  float mine = 0;
+  for_each_block(matrix, expert, [&](const ScaleBlock& block) {
+    if (block.scale > mine && isfinite(block.scale) && !block.is_zero()) mine = block.scale;
+  });
+  atomicMax(&largest, bits_of(mine));
+  __syncthreads();
+  return Policy::gain(float_from_bits(largest));
+}
+
+// One block for each expert.
+template <typename Codec>
+__global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned* first_inexact) {
+  const float gain = gain_of<Codec>(matrix, blockIdx.x);
+  bool exact = true;
+  for_each_block(matrix, blockIdx.x, [&](const ScaleBlock& block) {
+    exact = exact && (Codec::keeps(block.scale, gain) || block.is_zero());
+  });
+  if (!exact) atomicMin(first_inexact, blockIdx.x);
+}
+
+// One block for each expert and half. Leaves the codec's gain in expert_scales.
+template <typename Policy>
+__global__ void gain_kernel(const __grid_constant__ GemmWeights target,
+                            const __grid_constant__ Sources sources) {
+  const float gain = gain_of<Policy>(sources.weights[blockIdx.x % 2], blockIdx.x / 2);
+  if (threadIdx.x == 0) const_cast<float*>(target.expert_scales)[blockIdx.x] = gain;
+}
+
+// One block for each unit of each expert.
+template <typename Codec>
+__global__ void pack_kernel(const __grid_constant__ GemmWeights target,
+                            const __grid_constant__ Sources sources) {
+  const int expert = blockIdx.x / target.units();
+  const int unit = blockIdx.x % target.units();
+  const int chunk_words = target.chunk_bytes / 4;
+  auto* words = reinterpret_cast<std::uint32_t*>(const_cast<std::uint8_t*>(target.data[0]) +
+                                                 blockIdx.x * target.row_stride[0]);
+  for (int i = threadIdx.x; i < target.row_stride[0] / 4; i += kThreads) {
+    const ChunkSource source =
+        chunk_source(sources.weights, target.gated, target.expert_scales + 2 * expert,
+                     target.layout, expert, unit, i / chunk_words * kChunkDepth<Codec>);
+    words[i] = chunk_word<Codec>(source, i % chunk_words);
+  }
+}
+
+// One block for each expert and half. Folds the tensor scale into the gain, and writes the rest.
+__global__ void tables_kernel(const __grid_constant__ GemmWeights target,
+                              const __grid_constant__ Sources sources) {
+  const int expert = blockIdx.x / 2;
+  const int half = blockIdx.x % 2;
+  const Matrix& matrix = sources.weights[half];
+  const Matrix& bias = sources.biases[half];
+  if (threadIdx.x == 0) {
+    const_cast<float*>(target.expert_scales)[blockIdx.x] *= matrix.expert_scale(expert);
+  }
+  if (half >= target.halves()) return;
+  if (target.row_terms != nullptr) {
+    for (int row = threadIdx.x; row < target.features; row += kThreads) {
+      *const_cast<RowTerms*>(target.terms_of(expert, half, row)) = {
+          sources.channel_scales ? matrix.block_scale(expert, row, 0) : 1.0F,
+          bias.data == nullptr ? 0.0F : bias.code(expert, row, 0)};
+    }
+  }
+  if (target.strip_scales != nullptr) {
+    const int blocks = target.depth_blocks();
+    for (int i = threadIdx.x; i < target.strips() * blocks; i += kThreads) {
+      const_cast<float*>(target.scales_of(expert, half, 0))[i] =
+          matrix.block_scale(expert, i / blocks * kStripRows, i % blocks * kFp8BlockColumns);
+    }
+  }
+}
+
+}  // namespace
+
+void pack(const GemmWeights& target, const Projection& first, const Projection& second,
+          Stream stream) {
+  const Sources sources{{first.weights, second.weights},
+                        {first.bias, second.bias},
+                        first.format == Format::kFp8Channel};
+  const Queue queue{stream};
+  const Grid halves{2U * target.experts, kThreads};
+  with_policy(target.policy, [&]<typename Policy>(Policy) {
+    launch("finding gains", gain_kernel<Policy>, halves, queue, target, sources);
+    if constexpr (Packed<Policy>) {
+      Sources blocks = sources;
+      // The epilogue applies a channel's scale exactly, so the codec must not.
+      if (sources.channel_scales) blocks.weights[0].scale = blocks.weights[1].scale = nullptr;
+      const Grid units{static_cast<unsigned>(target.experts * target.units()), kThreads};
+      launch("packing weights", pack_kernel<Policy>, units, queue, target, blocks);
+    }
+  });
+  launch("writing scale tables", tables_kernel, halves, queue, target, sources);
+}
+
+int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream) {
+  return with_policy(policy, [&]<typename Policy>(Policy) {
+    int expert = -1;
+    if constexpr (Policy::kGainNeedsScales) {
+      const auto queue = static_cast<cudaStream_t>(stream);
+      check(cudaMemsetAsync(scratch, 0xFF, sizeof(int), queue), "clearing a flag");
+      launch("checking scales", exactness_kernel<Policy>,
+             {static_cast<unsigned>(matrix.experts), kThreads}, {stream}, matrix,
+             reinterpret_cast<unsigned*>(scratch));
+      check(cudaMemcpyAsync(&expert, scratch, sizeof expert, cudaMemcpyDeviceToHost, queue),
+            "reading a flag");
+      check(cudaStreamSynchronize(queue), "checking scales");
+    }
+    return expert;
+  });
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,17 @@
+// Fills a GEMM's packed weights and tables from the caller's tensors, with no scratch memory.
+#pragma once
+
+#include "cuda/gemm/gemm.h"
+#include "formats/matrix.h"
+
+namespace moefuse::cuda {
+
+// Without gating, `second` is `first` again.
+void pack(const GemmWeights& target, const Projection& first, const Projection& second,
+          Stream stream);
+
+// The first expert with a scale that the policy cannot keep exactly, or -1. Waits for the stream.
+// `scratch` is on the device.
+int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream);
+
+}  // namespace moefuse::cuda
