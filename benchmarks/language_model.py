@@ -91,7 +91,7 @@ def measure(format: str, args: argparse.Namespace) -> str:
         quantize = None if format == "bf16" else format
         model = mf.from_pretrained(args.model, device=args.device, quantize=quantize)
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    text = tokenizer(args.text.read_text(encoding="utf-8"), return_tensors="pt")
+    text = tokenizer(args.text.expanduser().read_text(encoding="utf-8"), return_tensors="pt")
     messages = [{"role": "user", "content": PROMPT}]
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     inputs = (each["input_ids"].to(args.device) for each in (text, chat))

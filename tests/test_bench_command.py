@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shlex
+import signal
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from moefuse.bench import _results as results
 from moefuse.bench._model_config import ModelConfig
 from moefuse.bench._workloads import WORKLOADS
 from moefuse.cli import main
+from moefuse.fuzz._trial import Outcome
 
 SHAPE = "--hidden_size 128 --intermediate_size 128 --num_experts 8 --top_k 2"
 NAME = "H128-I128-E8-k2"
@@ -294,7 +296,7 @@ def test_a_baseline_gives_ratios_and_their_means(bench, tmp_path, capsys, save):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (BASELINE.replace(",", ";"), "header lacks workload"),
+        (BASELINE.replace("workload", "model"), "header lacks workload"),
         (BASELINE + "w,bf16,1,2,a,fast", "row 1 has best_peer_us 'fast'"),
         (BASELINE + "w,bf16,1,2,a,0", "must be positive"),
         (BASELINE + "w,bf16,1,2,a,5\n" * 2, "row 2 repeats"),
@@ -338,6 +340,81 @@ def test_tune_saves_what_bench_then_uses(bench, device, capsys):
         for flags in ("", "--autotune_cache t.json", "--autotune")
     ]
     assert tuned == ["False", "True", "True"]
+
+
+def test_a_test_list_may_have_trailing_comments(bench, tmp_path):
+    tags = ["plain # It's a comment.", "run#3\t#", "'a # b'", "'#'  #'"]
+    lines = [f"{SHAPE} --tokens 1 --case_tag {tag}" for tag in tags]
+    (tmp_path / "cases.txt").write_text("\n".join(lines))
+    status, rows = bench("--testlist cases.txt")
+    assert (status, [row["case_tag"] for row in rows]) == (0, ["plain", "run#3", "a # b", "#"])
+
+
+def test_every_path_may_start_with_a_tilde(bench, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    config = {
+        "model_type": "mixtral", "hidden_size": 128, "intermediate_size": 128,
+        "num_local_experts": 8, "num_experts_per_tok": 2,
+    }  # fmt: skip
+    (home / "config.json").write_text(json.dumps(config))
+    (home / "cases.txt").write_text("--config ~ --tokens 1 --autotune_cache ~/t.json")
+    (home / "best.csv").write_text(BASELINE + "w,bf16,1,2,a,5")
+    assert main(["tune", "--config=~", "--tokens=1", "--device=cpu", "--output_path=~/t.json"]) == 0
+    assert bench("--testlist ~/cases.txt --baseline ~/best.csv --output_path ~/r.csv")[0] == 0
+    assert bench("--results ~/r.csv --markdown ~/r.md --plot ~/r.svg")[0] == 0
+    assert "tuned" in (home / "r.md").read_text() and (home / "r.svg").exists()
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Raises KeyboardInterrupt from a signal while the library tunes a layer of mxfp4 weights."""
+    honest = mf.MoE.tune
+
+    def tune(self, counts, **options):
+        if "mxfp4" in repr(self):
+            signal.setitimer(signal.ITIMER_PROF, 0.02)
+            counts = range(1, 2000)
+        return honest(self, counts, **options)
+
+    monkeypatch.setattr(mf.MoE, "tune", tune)
+    previous = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, previous)
+
+
+def test_an_interrupted_bench_fails_and_keeps_what_it_measured(bench, tmp_path, capsys, ctrl_c):
+    status, rows = bench(f"{SHAPE} --tokens 1 --format bf16,mxfp4 --autotune --markdown out.md")
+    assert (status, [(row["format"], row["status"]) for row in rows]) == (130, [("bf16", "ok")])
+    assert f"{NAME} bf16 tuned" in capsys.readouterr().out
+    assert f"{NAME} bf16 tuned" in (tmp_path / "out.md").read_text()
+
+
+def test_an_interrupted_tune_fails_and_keeps_what_it_measured(tmp_path, ctrl_c):
+    flags = f"{SHAPE} --tokens 1 --format bf16,mxfp4 --device cpu".split()
+    assert main(["tune", *flags, "--output_path", str(tmp_path / "t.json")]) == 130
+    first, second = json.loads((tmp_path / "t.json").read_text())["layers"]
+    assert len(first["results"]) == 1 and len(second["results"]) < 1999
+
+
+def test_an_interrupted_fuzz_fails_and_reports_its_cases(monkeypatch, capsys):
+    def outcomes(*_):
+        yield 0, "reference", Outcome("bf16", [])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("moefuse.cli._fuzz._outcomes", outcomes)
+    assert main(["fuzz", "--device", "cpu"]) == 130
+    assert "1 of 1 cases passed" in capsys.readouterr().out
+
+
+def test_an_error_without_a_message_fails_the_case(bench, monkeypatch):
+    def tune(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(mf.MoE, "tune", tune)
+    status, (row,) = bench(f"{SHAPE} --tokens 1 --autotune")
+    assert (status, row["status"], row["note"]) == (1, "failed", "MemoryError()")
 
 
 def test_info_lists_back_ends_and_formats(capsys):

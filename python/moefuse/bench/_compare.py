@@ -5,7 +5,8 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from moefuse.bench._results import OURS, Row, read_csv
+from moefuse.bench._csv import read_csv
+from moefuse.bench._results import OURS, Row
 from moefuse.bench._routings import ACTIVE_TOLERANCE
 from moefuse.bench._workloads import usual_act_format
 
@@ -31,7 +32,7 @@ class Baseline:
                     raise ValueError(
                         f"{path}: row {number} needs a {name}; numbers must be positive"
                     )
-            key = (row["workload"].strip(), row["format"].strip(), row["tokens"])
+            key = (row["workload"], row["format"], row["tokens"])
             if self._cells.setdefault(key, row) is not row:
                 raise ValueError(f"{path}: row {number} repeats the cell {key}")
 

@@ -1,10 +1,13 @@
 """FlashInfer's benchmark vocabulary: its routines, its names for things, its files and lines."""
 
+import io
+import re
 import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from moefuse.bench._results import Row
+from moefuse.bench._text_files import read_text
 
 # The weight and activation formats behind a mode's name.
 FP4_MODES = {
@@ -65,15 +68,25 @@ def parse_activation(text: str) -> str:
 
 def read_testlist(path: Path) -> list[tuple[int, str]]:
     """The number and text of every line that holds a case."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    lines = re.split(r"\r\n?|\n", read_text(path))
     cases = [(number, line.strip()) for number, line in enumerate(lines, start=1)]
     cases = [(number, line) for number, line in cases if line and not line.startswith("#")]
     if not cases:
         raise ValueError(f"{path} holds no cases")
     return cases
+
+
+def split_line(line: str) -> list[str]:
+    """The words before a comment, as a shell finds them. shlex would also cut at the # of `a#b`."""
+    rest = io.StringIO(line)
+    lexer = shlex.shlex(rest, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = []
+    while not line[rest.tell() :].lstrip().startswith("#"):
+        if (word := lexer.get_token()) is None:
+            break
+        words.append(word)
+    return words
 
 
 def repro_command(words: list[str]) -> str:

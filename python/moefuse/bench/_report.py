@@ -24,7 +24,7 @@ def layer_label(row: Row) -> str:
         row["autotune"] and "tuned",
         row["case_tag"],
     ]
-    return " ".join(filter(None, words))
+    return " ".join(" ".join(filter(None, words)).splitlines())
 
 
 def _microseconds(value: float | None) -> str:

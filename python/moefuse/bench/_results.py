@@ -1,14 +1,16 @@
 """Result rows, and the CSV and JSON files that hold them."""
 
-import csv
 import json
 import math
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from moefuse._json import read_json
+from moefuse.bench._csv import read_csv, to_csv
+from moefuse.bench._peers import PEERS
+from moefuse.bench._text_files import replace_text
 
 SCHEMA = 1
 OURS = "moefuse"
@@ -40,47 +42,18 @@ COLUMNS: dict[str, type] = {
     "speedup": float,
 }  # fmt: skip
 
-# A spreadsheet takes text that starts with one of these for a formula. An apostrophe stops that.
-_ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
+_FREE_TEXT = ("case_tag", "repro_command", "note")
+_STATUSES = ("ok", "failed", "mismatch", "missing", "unsupported")
+# What a report needs of every row, and of one that has a result.
+_ALWAYS = ("backend", "workload", "format", "act_format", "distribution", "num_tokens", "cell")
+_MEASURED = (
+    "median_us", "tflops", "tb_per_sec", "active_experts", "floor_us", "bound_us",
+    "read_tb_per_sec", "bf16_tflops", "fp8_tflops",
+)  # fmt: skip
 
 
 def new_row(**values: Any) -> Row:
     return dict.fromkeys(COLUMNS) | {"schema": SCHEMA} | values
-
-
-def _to_text(value: Any) -> Any:
-    return "'" + value if isinstance(value, str) and value.startswith(_ESCAPED) else value
-
-
-def _from_text(text: str | None, kind: type) -> Any:
-    if not text:
-        return None
-    if kind is bool:
-        return ["false", "true"].index(text.lower()) == 1
-    return text.removeprefix("'") if kind is str else kind(text)
-
-
-def read_csv(path: Path, columns: dict[str, type]) -> list[Row]:
-    """The given columns of every row that is not blank."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        records = [record for record in csv.reader(file) if any(map(str.strip, record))]
-    header = [name.strip() for name in records[0]] if records else []
-    if missing := [name for name in columns if name not in header]:
-        raise ValueError(f"{path}: the comma-separated header lacks {', '.join(missing[:6])}")
-    rows = []
-    for number, record in enumerate(records[1:], start=1):
-        if len(record) != len(header):
-            raise ValueError(f"{path}: row {number} has {len(record)} fields, not {len(header)}")
-        fields, row = dict(zip(header, record, strict=True)), {}
-        for name, kind in columns.items():
-            try:
-                row[name] = _from_text(fields[name], kind)
-            except ValueError:
-                raise ValueError(
-                    f"{path}: row {number} has {name} {fields[name]!r}; expected {kind.__name__}"
-                ) from None
-        rows.append(row)
-    return rows
 
 
 def _is_json(path: Path) -> bool:
@@ -89,25 +62,39 @@ def _is_json(path: Path) -> bool:
 
 def save(rows: Iterable[Row], path: Path) -> None:
     """Replaces the file in one step, so that a run which is killed leaves its rows so far."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with partial.open("w", encoding="utf-8", newline="") as file:
-        if _is_json(path):
-            finite = [
-                {name: None if v == math.inf else v for name, v in row.items()} for row in rows
-            ]
-            json.dump(finite, file, indent=1)
-        else:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(COLUMNS)
-            writer.writerows([_to_text(row[name]) for name in COLUMNS] for row in rows)
-    partial.replace(path)
+    if _is_json(path):
+        finite = [{name: None if v == math.inf else v for name, v in row.items()} for row in rows]
+        replace_text(path, json.dumps(finite, indent=1))
+    else:
+        replace_text(path, to_csv([COLUMNS, *([row[name] for name in COLUMNS] for row in rows)]))
+
+
+def _faults(row: Row, our_cells: list[int]) -> Iterator[tuple[str, str]]:
+    """Each column that a report cannot use, with what it should hold."""
+    for name, kind in COLUMNS.items():
+        if type(row[name]) not in (kind, NoneType, int if kind is float else kind):
+            yield name, kind.__name__
+    if row["cell"] not in our_cells and row["backend"] not in list(PEERS):
+        yield "backend", f"{OURS} or a peer"
+    if row["status"] not in _STATUSES:
+        yield "status", f"one of {', '.join(_STATUSES)}"
+    yield from ((name, "a value") for name in _ALWAYS if row[name] is None)
+    for name in _MEASURED if row["status"] in ("ok", "mismatch") else ():
+        if row[name] is None or not 0 <= row[name] < math.inf:
+            yield name, "a number that is finite and not negative"
+    if row["median_us"] == 0:
+        yield "median_us", "a positive number"
 
 
 def load(path: Path) -> list[Row]:
-    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS)
+    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS, _FREE_TEXT)
     if not isinstance(rows, list) or not all(
         isinstance(row, dict) and row.keys() >= COLUMNS.keys() and row["schema"] == SCHEMA
         for row in rows
     ):
         raise ValueError(f"{path} does not hold results of `moefuse bench` in schema {SCHEMA}")
+    our_cells = [row["cell"] for row in rows if row["backend"] == OURS]
+    for number, row in enumerate(rows, start=1):
+        for name, expected in _faults(row, our_cells):
+            raise ValueError(f"{path}: row {number} has {name} {row[name]!r}; expected {expected}")
     return rows

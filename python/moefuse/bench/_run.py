@@ -177,7 +177,7 @@ class Run:
             case = bench.problem.case
             self._peer_layers.append(pool.Layer(case, cells, bench.problem.nbytes))
         except CASE_ERRORS as error:
-            failure = str(error)
+            failure = str(error) or repr(error)
         for tokens in job.tokens:
             row = _case_row(job, case, tokens, cell=len(self._cells))
             self._cells.append(row)

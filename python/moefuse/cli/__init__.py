@@ -39,4 +39,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"moefuse {args.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        print(f"moefuse {args.command}: interrupted", file=sys.stderr)
         return 130

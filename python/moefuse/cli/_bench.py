@@ -1,9 +1,7 @@
 """`moefuse bench`."""
 
 import argparse
-import shlex
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from rich.console import Console
@@ -16,7 +14,7 @@ from moefuse.bench._peers import PEERS, pool
 from moefuse.bench._report import layer_label, markdown, print_report
 from moefuse.bench._run import Job, Run
 from moefuse.bench._workloads import SUITE_TOKENS, Case
-from moefuse.cli._cases import add_layer_arguments, cases, names, positive
+from moefuse.cli._cases import add_layer_arguments, cases, names, positive, user_path
 
 # What an H100 at 700 W sustains, which is where recorded times usually come from.
 _H100_BF16_TFLOPS = 706.0
@@ -32,7 +30,7 @@ def _add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add("--autotune", action="store_true", help="tune the layer first")
     add(
         "--autotune_cache",
-        type=Path,
+        type=user_path,
         metavar="FILE",
         help="a tuning file to use, and with --autotune to extend",
     )
@@ -61,7 +59,7 @@ def _add_case_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("comparison and output").add_argument
-    add("--testlist", type=Path, metavar="FILE", help="one case a line, written as its flags")
+    add("--testlist", type=user_path, metavar="FILE", help="one case a line, written as its flags")
     add(
         "--peers",
         type=names,
@@ -70,7 +68,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"also time these, or all: {', '.join(PEERS)}",
     )
-    add("--baseline", type=Path, metavar="FILE.csv", help="recorded times of peers")
+    add("--baseline", type=user_path, metavar="FILE.csv", help="recorded times of peers")
     add(
         "--baseline_tflops",
         type=float,
@@ -78,10 +76,15 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="sustained BF16 rate where they were recorded; default: %(default)s",
     )
-    add("--output_path", type=Path, metavar="FILE", help="CSV, or JSON if it ends in .json")
-    add("--markdown", type=Path, metavar="FILE.md")
-    add("--plot", type=Path, metavar="FILE.png", help="or .svg or .pdf")
-    add("--results", type=Path, metavar="FILE", help="report a saved result file instead of timing")
+    add("--output_path", type=user_path, metavar="FILE", help="CSV, or JSON if it ends in .json")
+    add("--markdown", type=user_path, metavar="FILE.md")
+    add("--plot", type=user_path, metavar="FILE.png", help="or .svg or .pdf")
+    add(
+        "--results",
+        type=user_path,
+        metavar="FILE",
+        help="report a saved result file instead of timing",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,7 +140,7 @@ def _jobs(args: argparse.Namespace) -> tuple[list[Job], bool]:
     jobs, readable = [], True
     for number, line in flashinfer.read_testlist(args.testlist):
         try:
-            words = inherited + shlex.split(line)
+            words = inherited + flashinfer.split_line(line)
             line_args = parser.parse_args(words)
             jobs += [_job(line_args, case, words) for case in cases(line_args)]
         except (ValueError, OSError, NotImplementedError) as error:
@@ -188,10 +191,10 @@ def _announce(row: results.Row, verbose: bool) -> None:
 
 
 def _measure(
-    args: argparse.Namespace, jobs: list[Job], baseline: Baseline | None
-) -> list[results.Row]:
+    args: argparse.Namespace, jobs: list[Job], baseline: Baseline | None, rows: list[results.Row]
+) -> None:
+    """Appends to `rows`, so that the caller has them after an interrupt too."""
     peers, run = _peer_names(args, jobs), Run(baseline)
-    rows: list[results.Row] = []
 
     def record(row: results.Row) -> None:
         rows.append(row)
@@ -223,7 +226,22 @@ def _measure(
             for task, outcome in pool.time_all(tasks):
                 record(run.peer_row(task, outcome))
                 progress.update(bar, advance=1, refresh=True)
-    return rows
+
+
+def _report(args: argparse.Namespace, rows: list[results.Row], baseline: Baseline | None) -> None:
+    compare(rows, baseline)
+    if args.output_path:
+        results.save(rows, args.output_path)
+    print_report(rows, Console(highlight=False))
+    ours = [row for row in rows if row["backend"] == results.OURS]
+    if baseline and (count := sum(row["baseline_us"] is None for row in ours)):
+        print(f"{args.baseline} has no time for the work done in {count} of the {len(ours)} cells.")
+    if args.markdown:
+        args.markdown.write_text(markdown(rows), encoding="utf-8")
+    if args.plot:
+        from moefuse.bench._plot import plot
+
+        plot(rows, args.plot)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -245,18 +263,13 @@ def run(args: argparse.Namespace) -> int:
         rows, readable = results.load(args.results), True
     else:
         jobs, readable = _jobs(args)
-        rows = _measure(args, jobs, baseline)
-    compare(rows, baseline)
-    ours = [row for row in rows if row["backend"] == results.OURS]
-    if args.output_path:
-        results.save(rows, args.output_path)
-    print_report(rows, Console(highlight=False))
-    if baseline and (count := sum(row["baseline_us"] is None for row in ours)):
-        print(f"{args.baseline} has no time for the work done in {count} of the {len(ours)} cells.")
-    if args.markdown:
-        args.markdown.write_text(markdown(rows), encoding="utf-8")
-    if args.plot:
-        from moefuse.bench._plot import plot
-
-        plot(rows, args.plot)
-    return 0 if readable and all(row["status"] != "failed" for row in ours) else 1
+        rows = []
+        try:
+            _measure(args, jobs, baseline, rows)
+        except KeyboardInterrupt:
+            if any(row["status"] == "ok" for row in rows):
+                _report(args, rows, baseline)
+            raise
+    _report(args, rows, baseline)
+    failed = any(row["backend"] == results.OURS and row["status"] == "failed" for row in rows)
+    return 0 if readable and not failed else 1

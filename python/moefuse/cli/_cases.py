@@ -1,6 +1,7 @@
 """The flags that choose layers, shared by `bench` and `tune`, and the cases that they mean."""
 
 import argparse
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ def names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
+def user_path(text: str) -> Path:
+    """A shell leaves `~` alone in `--flag=~/file`, and a test list meets no shell."""
+    return Path(os.path.expanduser(text))
+
+
 def _counts(text: str) -> list[int]:
     return [positive(count) for count in names(text)]
 
@@ -41,7 +47,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser, usual_tokens: str) -> N
     add = parser.add_argument_group("the layer: named, from a config, or by its shape").add_argument
     add("--suite", action="store_true", help="the standard 11 layers")
     add("--workload", type=names, metavar="NAME,...", help=", ".join(WORKLOADS))
-    add("--config", type=Path, metavar="PATH", help="a model's config.json, or its folder")
+    add("--config", type=user_path, metavar="PATH", help="a model's config.json, or its folder")
     for flag in _SHAPE:
         add(f"--{flag}", type=positive, metavar="N")
     add(

@@ -30,8 +30,12 @@ def run(args: argparse.Namespace) -> int:
         "Random weights in MXFP4. Each call routes from logits, runs the experts and sums them.\n",
         flush=True,
     )
-    rows = list(Run().ours(Job(Case(workload, "mxfp4", device, from_logits=True), tokens)))
-    print_report(rows, Console(highlight=False))
+    rows = []
+    try:
+        for row in Run().ours(Job(Case(workload, "mxfp4", device, from_logits=True), tokens)):
+            rows.append(row)
+    finally:  # After an interrupt too.
+        print_report(rows, Console(highlight=False))
     if failures := [row for row in rows if row["status"] != "ok"]:
         for row in failures:
             print(f"[ERROR] {row['num_tokens']} tokens: {row['note']}")

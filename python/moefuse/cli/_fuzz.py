@@ -119,21 +119,23 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     progress = Console(stderr=True)
     outcomes = _outcomes(args, device, backends)
-    for seed, backend, outcome in track(
-        outcomes, "Fuzzing", args.cases, console=progress, disable=not progress.is_terminal
-    ):
-        if not outcome.faults:
-            passed[outcome.act_format].append(outcome)
-            continue
-        print(f"FAILED: moefuse fuzz --device {device} --backend {backend} --seed {seed} --cases 1")
-        traits = (f"{name}={value}" for name, value in draw_case(seed).traits.items() if value)
-        print("  " + "\n  ".join([" ".join(traits), *outcome.faults]), flush=True)
-        failures += 1
-        if failures == _MOST_FAILURES:
-            print(f"Stopped after {failures} failures.")
-            break
-
-    Console().print(_table(passed))
-    count = sum(map(len, passed.values()))
-    print(f"{count} of {count + failures} cases passed on {device} ({', '.join(backends)})")
+    try:
+        for seed, backend, outcome in track(
+            outcomes, "Fuzzing", args.cases, console=progress, disable=not progress.is_terminal
+        ):
+            if not outcome.faults:
+                passed[outcome.act_format].append(outcome)
+                continue
+            flags = f"--device {device} --backend {backend} --seed {seed} --cases 1"
+            print(f"FAILED: moefuse fuzz {flags}")
+            traits = (f"{name}={value}" for name, value in draw_case(seed).traits.items() if value)
+            print("  " + "\n  ".join([" ".join(traits), *outcome.faults]), flush=True)
+            failures += 1
+            if failures == _MOST_FAILURES:
+                print(f"Stopped after {failures} failures.")
+                break
+    finally:  # After an interrupt too.
+        Console().print(_table(passed))
+        count = sum(map(len, passed.values()))
+        print(f"{count} of {count + failures} cases passed on {device} ({', '.join(backends)})")
     return 1 if failures else 0

@@ -1,19 +1,18 @@
 """`moefuse tune`."""
 
 import argparse
-from pathlib import Path
 
 import torch
 
 import moefuse as mf
 from moefuse.bench._layer import Bench, describe_tactic
-from moefuse.cli._cases import add_layer_arguments, cases
+from moefuse.cli._cases import add_layer_arguments, cases, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(parser, usual_tokens="the powers of two up to 512, or on a GPU 16384")
     parser.add_argument(
-        "--output_path", type=Path, required=True, metavar="FILE.json",
+        "--output_path", type=user_path, required=True, metavar="FILE.json",
         help="the tuning file; what it already holds is kept and not timed again",
     )  # fmt: skip
 
