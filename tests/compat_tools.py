@@ -1,16 +1,16 @@
-"""Layer vectors, and the steps by which a FlashInfer program turns them into arguments."""
+"""The steps by which a FlashInfer program turns a layer vector into arguments."""
 
 import inspect
-import json
 
 import torch
-from safetensors import safe_open
 
 import moefuse as mf
 from moefuse.compat import flashinfer as fi
 from moefuse.compat.flashinfer import fused_moe as moe
 from moefuse.compat.flashinfer.fused_moe import core
-from oracle import TOLERANCE
+from vector_file import Vector
+
+__all__ = ["Vector"]  # Passed on.
 
 E4M3 = torch.float8_e4m3fn
 FUNCTION_STEMS = {
@@ -37,27 +37,6 @@ def error_of(got, expected):
     distance = (got.double() - expected.double()).norm(dim=-1)
     errors = torch.where(distance == 0, 0, distance / expected.double().norm(dim=-1))
     return errors.nan_to_num(torch.inf).max().item()
-
-
-class Vector(dict):
-    """A file's tensors, with its config as attributes."""
-
-    def __init__(self, vectors, name, device):
-        with safe_open(vectors / "flashinfer" / f"{name}.safetensors", "pt") as file:
-            self.config = json.loads(file.metadata()["config"])
-            names = file.keys()
-            super().__init__({key: file.get_tensor(key).to(device, copy=True) for key in names})
-        vars(self).update(self.config)
-
-    @property
-    def is_gated(self):
-        return self["w1"].shape[1] == 2 * self.intermediate_size
-
-    def check(self, got, name="out"):
-        expected = self[name].double()
-        assert got.shape == expected.shape
-        error = ((got.double() - expected).norm() / expected.norm()).item()
-        assert error < TOLERANCE[self.act_format if name != "out_a16" else "bf16"]
 
 
 def trtllm_rows(experts, gated):

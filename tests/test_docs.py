@@ -9,7 +9,7 @@ import pytest
 import moefuse as mf
 from checkpoint_tools import Draft
 from layers import FORMATS
-from oracle import TOLERANCE
+from moefuse._plain import ACT_FORMATS
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,7 +49,7 @@ def test_the_model_examples_run(page, vectors, tmp_path, monkeypatch):
 
 def test_the_support_table_is_the_librarys():
     for format in (each.split("/")[0] for each in FORMATS):
-        cells = ", ".join(f"`{each}`" for each in TOLERANCE if mf.is_supported(format, each))
+        cells = ", ".join(f"`{each}`" for each in ACT_FORMATS if mf.is_supported(format, each))
         assert f"\n| `{format}` | {cells} |\n" in read("docs/api.md")
 
 

@@ -10,10 +10,9 @@ import torch
 
 import moefuse as mf
 from layers import PAIRS
-from moefuse.fuzz._bounds import Bounds, mismatch
-from moefuse.fuzz._case import Case
 from moefuse.fuzz._layers import map_weights, random_arguments
 from moefuse.fuzz._oracle import route
+from oracle import Expected
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 CPU = torch.device("cpu")
@@ -30,15 +29,13 @@ def check(arguments, tokens, top_k, tactics=lambda layer: [None], poison=False, 
     x = torch.randn(tokens, layer.hidden_size, generator=generator).bfloat16()
     ids = torch.randint(-(tokens > 1), layer.num_experts, (tokens, top_k), generator=generator)
     routes = mf.Routes(ids.int(), torch.rand(ids.shape, generator=generator) + 0.25)
-    bounds = Bounds(
-        Case(0, {"weight_on_input": False} | arguments, x, routes, None, None, {}), True
-    )
+    expected = Expected(arguments, x, routes, on_gpu=True)
     inputs = x.cuda(), mf.Routes(routes.ids.cuda(), routes.weights.cuda())
     size = layer.workspace_size(tokens, top_k)
     for tactic in tactics(layer):
         layer.force_tactic(tactic)
         workspace = torch.full((size,), 255, dtype=torch.uint8).cuda() if poison else None
-        assert mismatch(bounds.errors(layer(*inputs, workspace=workspace).cpu())) is None, tactic
+        assert expected.mismatch(layer(*inputs, workspace=workspace).cpu()) is None, tactic
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)

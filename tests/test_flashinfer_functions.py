@@ -24,7 +24,6 @@ from layers import Captured, Random, poisoned, same_bits
 from moefuse.compat import flashinfer as fi
 from moefuse.compat.aiter.fused_moe import fused_moe
 from moefuse.compat.flashinfer import fused_moe as moe
-from oracle import Expected
 from test_layer_vectors import CASES
 
 # The trtllm BF16 functions have no biases and no weight on input.
@@ -63,7 +62,7 @@ def test_trtllm_vector(load, case):
     for result in results:
         assert type(result) is (list if "4" in format else torch.Tensor)
         assert output_of(result).dtype == torch.bfloat16
-        v.check(output_of(result))
+        v.check(output_of(result), from_logits=result is results[0])
 
 
 @pytest.mark.parametrize("quantized_input", [True, False])
@@ -121,14 +120,7 @@ def test_importing_moefuse_imports_no_translation():
 def test_every_function_honours_and_validates_the_activation(load, case):
     v = load(case)
     format, call = v.weight_format, trtllm_arguments(v)
-    multipliers = {name: 1 / v[f"{name}_global"] for name in ("x", "h") if f"{name}_global" in v}
-    native = {"gate_up": "up_first", "activation": "geglu", "act_format": v.act_format}
-    native |= {f"{name}_scale": float(value) for name, value in multipliers.items()}
-    for name in ("w1", "w2"):
-        scale = 1 / v[f"{name}_global"] if multipliers else None
-        codes = mf.QuantizedTensor(format, v[name], v.get(f"{name}_scale"), tensor_scale=scale)
-        native[name] = v[name] if format == "bf16" else codes
-    expected = Expected(native, v["x"], mf.Routes(v["topk_ids"], v["topk_weights"]))
+    expected = v.expected(activation="geglu")
     for routed in (False, True):
         expected.check(output_of(call_trtllm(format, call, routed, activation_type=4)))
         for wrong in (99, 11, -1):
@@ -159,16 +151,7 @@ def test_nvfp4_constants_are_in_the_units_of_the_sums(load, activation):
     if activation == "situ":
         call |= {"activation_type": 10, "gemm1_beta": beta}
         call["output1_scale_scalar"] = v["h_global"].repeat(4)
-    native = {
-        name: mf.QuantizedTensor(
-            "nvfp4", v[name], v[f"{name}_scale"], tensor_scale=1 / v[f"{name}_global"]
-        )
-        for name in ("w1", "w2")
-    }
-    native |= {f"{name}_scale": float(1 / v[f"{name}_global"]) for name in ("x", "h")}
-    native |= {"activation": mf.Activation(activation, alpha, beta, limit), "act_format": "nvfp4"}
-    routes = mf.Routes(v["topk_ids"], v["topk_weights"])
-    expected = Expected(native | {"gate_up": "up_first"}, v["x"], routes)
+    expected = v.expected(activation=mf.Activation(activation, alpha, beta, limit))
     expected.check(call_trtllm("nvfp4", call, routed=True)[0])
 
 
@@ -196,7 +179,8 @@ def test_unfinalized_results_and_the_replay_of_ids(load, case):
     )
     assert (outputs.dtype, weights.dtype, rows.dtype) == (torch.bfloat16,) * 2 + (torch.int32,)
     rows = rows.view(v["topk_ids"].shape).long()
-    v.check(torch.where(rows[..., None] < 0, 0, weights[..., None] * outputs[rows].float()).sum(1))
+    terms = torch.where(rows[..., None] < 0, 0, weights[..., None] * outputs[rows].float())
+    v.check(terms.sum(1), from_logits=True)
     routed = v["topk_ids"].sort().values[:, : v.top_k]
     assert torch.equal(replay[:-2].sort().values.int(), routed) and (replay[-2:] == -7).all()
 

@@ -18,8 +18,8 @@ from layers import (
     run_poisoned,
     same_bits,
 )
-from moefuse._plain import ACTIVATIONS
-from oracle import TOLERANCE, Expected
+from moefuse._plain import ACT_FORMATS, ACTIVATIONS
+from oracle import Expected
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -144,7 +144,7 @@ def test_quantised_x_brings_its_own_multiplier(backend, format):
 
 def test_the_support_query_and_the_layer_agree(backend):
     for format in FORMATS:
-        for act_format in TOLERANCE:
+        for act_format in ACT_FORMATS:
             supported = (format, act_format) in PAIRS
             assert mf.is_supported(format.split("/")[0], act_format) == supported
             if not supported:

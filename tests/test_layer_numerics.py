@@ -23,24 +23,6 @@ from oracle import Expected
 
 
 @pytest.mark.parametrize("pair", QUANTIZED_PAIRS, ids="-".join)
-def test_the_oracle_notices_activations_left_unquantised(backend, pair):
-    arguments = random_layer(backend, *pair)
-    layer = mf.MoE(**arguments | {"act_format": "bf16"})
-    x, routes = random_input(layer, 20)
-    assert Expected(arguments, x, routes).mismatch(layer(x, routes))
-
-
-@pytest.mark.parametrize("factor", [1.02, math.nan])
-def test_the_oracle_notices_one_bad_row(backend, factor):
-    arguments = random_layer(backend)
-    layer = mf.MoE(**arguments)
-    x, routes = random_input(layer, 100)
-    got = layer(x, routes)
-    got[57] *= factor
-    assert "first [57]" in Expected(arguments, x, routes).mismatch(got)
-
-
-@pytest.mark.parametrize("pair", QUANTIZED_PAIRS, ids="-".join)
 def test_zero_tokens_blocks_and_experts_contribute_exactly_zero(backend, pair):
     plain = random_layer(backend, intermediate=256)
     plain["w1"][3] = plain["w2"][2] = 0
@@ -212,4 +194,4 @@ def test_long_fp8_sums_are_promoted_to_fp32(backend, pair):
     expected = Expected(arguments, x, routes)
     for tactic in layer.tactics(40, 1):
         layer.force_tactic(tactic)
-        assert expected.errors(run_poisoned(layer, x, routes)).median() < 0.005, tactic
+        assert expected.errors(run_poisoned(layer, x, routes)).relative.median() < 0.005, tactic

@@ -9,20 +9,7 @@ from safetensors import safe_open
 
 import moefuse as mf
 from moefuse.fuzz._oracle import route
-
-METHODS = [
-    "softmax",
-    "renormalize",
-    "deepseek_v3",
-    "llama4",
-    "renormalize_naive",
-    "topk",
-    "sigmoid_renorm",
-    "minimax2",
-    "sigmoid",
-    "topk_sigmoid",
-    "sqrt_softplus",
-]
+from vector_file import METHODS
 
 
 def by_id(ids, values):

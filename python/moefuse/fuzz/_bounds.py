@@ -1,43 +1,30 @@
-"""A case's result in FP64, and how far from it each row may lie.
+"""A layer's result, and how far from it the library's may lie.
 
-Quantising h is a step function. A sum that is right to FP32's precision can still fall on the other
-side of a step, and with four-bit codes and a short h one such step moves a row by tens of percent.
-A tolerance wide enough for that would hide real faults in all other rows. So the sums' possible
-error is carried through the activation and the quantiser, and a row is allowed only the steps that
-it could have taken.
+Each row may be off by its roundings and by the steps that it could have taken. Where sums are
+coarse, as on FP8 tensor cores, that can be several percent. But steps go either way, and a wrong
+scale goes one way, so the rows that share an expert, a slot or a block of columns are also polled.
 """
 
+import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from moefuse._plain import GATED, activate, decode, fake_quantize
-from moefuse.fuzz import _oracle as oracle
-from moefuse.fuzz._case import Case
+import moefuse as mf
+from moefuse.fuzz._oracle import Arguments
+from moefuse.fuzz._reference import Pairs
 
 # Of a row's size, for the roundings to BF16 that follow the second GEMM.
 TOLERANCE = 0.01
-# The median row's error, with no allowance for steps, among at least TYPICAL_ROWS rows.
+# The median row's error, with no allowance for steps.
 TYPICAL_TOLERANCE = 0.02
+# The fewest rows for a median or a poll.
 TYPICAL_ROWS = 32
 # Steps are added as if they were orthogonal, which they only nearly are.
 _STEP_MARGIN = 1.5
-
-# A dot product's possible error, as a fraction of the norm of its terms.
-_FP32_SUM = 2.0**-16
-_BF16_TENSOR_CORES = 2.0**-14
-_FP8_TENSOR_CORES = 2.0**-10
-_UNPROMOTED_FP8 = 2.0**-7
-_ROUNDED_OPERANDS = 2.0**-7
-
-# The wgmma kernel multiplies h by its scale's approximate reciprocal, so a tie can go either way.
-_RECIPROCAL = 2.0**-21
-
-# FP32's sigmoid ends at about 2^-126, and 1 + erf at 2^-24.
-_SIGMOID_FLOOR = 2.0**-100
-_ERF_FLOOR = 2.0**-22
+_POLLED_COLUMNS = 16
 
 
 @dataclass
@@ -49,141 +36,96 @@ class Errors:
     share: torch.Tensor
 
 
-def _sum_error(arguments: oracle.Arguments, on_gpu: bool) -> float:
-    w1 = arguments["w1"]
-    halves = w1 if isinstance(w1, tuple) else (w1,)
-    if not on_gpu:
-        return _FP32_SUM
-    if arguments["act_format"] == "fp8_block" and any(half.block_offset[1] for half in halves):
-        return _ROUNDED_OPERANDS  # Scale blocks that straddle those of x are multiplied in BF16.
-    if arguments["act_format"] == "fp8_token" and not halves[0].format.startswith("fp8"):
-        return _UNPROMOTED_FP8
-    if arguments["act_format"].startswith("fp8") or oracle.rounds_on_decoding(halves[0]):
-        return _FP8_TENSOR_CORES  # Also covers a weight that was rounded the other way.
-    return _BF16_TENSOR_CORES
+def _votes(excess: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
+    """1 for too large, -1 for too small, and 0 within the limit."""
+    return torch.where(excess.abs() > limit, excess.sign(), 0)
 
 
 class Bounds:
-    """`on_gpu` admits the roundings that docs/formats.md states for a GPU."""
+    """For MoE(**arguments)(x, routes). `a + b` bounds the sum of two layers' results.
 
-    def __init__(self, case: Case, on_gpu: bool) -> None:
-        self._arguments = arguments = case.arguments
-        self._act_format = arguments["act_format"]
-        self._on_gpu = on_gpu
+    `on_gpu` admits the roundings that docs/formats.md states for a GPU. By default x decides.
+    """
 
-        # The pairs of a token and a local expert, sorted by expert.
-        experts, weights = oracle.local_slots(arguments, case.routes)
-        tokens, slots = (experts >= 0).nonzero(as_tuple=True)
-        self._experts, order = experts[tokens, slots].sort(stable=True)
-        tokens, weights = tokens[order], weights[tokens, slots][order, None]
-        used, counts = self._experts.unique(return_counts=True)
-        ends = counts.cumsum(0).tolist()
-        self._runs = list(zip(used.tolist(), map(slice, [0, *ends], ends), strict=False))
-
-        x = case.x.bfloat16().float()
-        rows = fake_quantize(x, self._act_format, arguments.get("x_scale"))[tokens]
-        on_input = arguments["weight_on_input"]
-        h, doubt = self._first_gemm(rows * weights if on_input else rows)
-        # FP8 tensor-core kernels may quantise h without first rounding it to BF16.
-        dtypes = [torch.bfloat16] + [torch.float32] * (on_gpu and self._act_format[:3] == "fp8")
-        quantized, steps = zip(*(self._quantize(h, doubt, dtype) for dtype in dtypes), strict=True)
-        y, step_squares = self._second_gemm(torch.stack(quantized), torch.stack(steps))
-        if not on_input:
-            y, step_squares = y * weights, step_squares * weights**2
+    def __init__(
+        self, arguments: Arguments, x: torch.Tensor, routes: mf.Routes, on_gpu: bool | None = None
+    ) -> None:
+        x = x.flatten(0, -2)
+        pairs = Pairs(arguments, x, routes, x.is_cuda if on_gpu is None else on_gpu)
 
         def by_token(values: torch.Tensor) -> torch.Tensor:
-            return values.new_zeros(len(values), len(x), values.shape[2]).index_add(
-                1, tokens, values
-            )
+            sums = values.new_zeros(len(values), len(x), values.shape[2])
+            return sums.index_add_(1, pairs.tokens, values)
 
-        self._answers = by_token(y)
+        self._layers = [pairs]
+        self._answers = by_token(pairs.terms)
         # Slots can cancel each other, but their rounding errors do not.
-        separately = by_token(y.square().sum(-1, keepdim=True)).sqrt()[..., 0]
-        self._sizes = torch.maximum(self._answers.norm(dim=-1), separately)
+        self._term_squares = by_token(pairs.terms.norm(dim=-1, keepdim=True) ** 2)[..., 0]
         # An expert that a token names twice takes the same steps twice.
-        repeats = (experts[:, :, None] == experts[:, None, :]).sum(2)[tokens, slots[order], None]
-        self._steps = by_token(step_squares * repeats).sqrt()[..., 0]
+        self._step_squares = by_token(pairs.step_squares * pairs.repeats[:, None])[..., 0]
 
-    def _decode(self, weights: Any, expert: int) -> torch.Tensor:
-        values = decode(weights, expert, self._on_gpu and self._act_format == "fp8_token")
-        if self._on_gpu and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
-            return values.bfloat16().double()
-        return values
+    def __add__(self, other: "Bounds") -> "Bounds":
+        """Each layer rounds h in a way of its own, so the ways multiply."""
+        total = copy.copy(self)
+        total._layers = self._layers + other._layers
+        for name in ("_answers", "_term_squares", "_step_squares"):
+            sums = getattr(self, name)[:, None] + getattr(other, name)
+            setattr(total, name, sums.flatten(0, 1))
+        return total
 
-    def _first_gemm(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """h, and how far the library's may be from it."""
-        activation = oracle.activation_of(self._arguments)
-        gated = activation.name in GATED
-        sums = rows.new_empty(1 + gated, len(rows), self._arguments["w2"].shape[2])
-        norms = torch.empty_like(sums)
-        squares = rows.square()
-        for expert, run in self._runs:
-            halves = oracle.gate_and_up(self._arguments, gated, expert, self._decode)
-            for half, (matrix, bias) in enumerate(halves[: len(sums)]):
-                sums[half, run] = rows[run] @ matrix.T + bias
-                norms[half, run] = squares[run] @ matrix.square().T
-        errors = _sum_error(self._arguments, self._on_gpu) * norms.sqrt() + _FP32_SUM * sums.abs()
-
-        # The activation at the middle, and at each corner of the box that the sums lie in.
-        sides = rows.new_tensor([[0, 1, -1, 1, -1], [0, 1, -1, -1, 1]])[
-            : len(sums), : 3 + 2 * gated
-        ]
-        corners = sums[:, None] + sides[..., None, None] * errors[:, None]
-        h = activate(activation, self._experts[:, None], corners[0], corners[-1])
-        floor = _ERF_FLOOR if "gelu" in activation.name or "geglu" in activation.name else 0
-        doubt = (h[1:] - h[0]).abs().amax(0) + _FP32_SUM * h[0].abs()
-        return h[0], doubt + (floor or _SIGMOID_FLOOR) * sums.abs().prod(0)
-
-    def _quantize(
-        self, h: torch.Tensor, doubt: torch.Tensor, through: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Quantised h, and how far each element moves if it, or its block's largest, is off."""
-        middle, low, high, least, most = (
-            values.to(through).float()
-            for values in (h, h - doubt, h + doubt, (h.abs() - doubt).relu(), h.abs() + doubt)
-        )
-        format = self._act_format, self._arguments.get("h_scale")
-        exact = fake_quantize(middle, *format)
-        if self._on_gpu and self._act_format.startswith("fp8"):
-            low, high = low - _RECIPROCAL * low.abs(), high + _RECIPROCAL * high.abs()
-        scaled_like = torch.stack([least, most])[:, None]
-        ends = fake_quantize(torch.stack([low, high]), *format, scaled_like)
-        return exact, (ends - exact).abs().flatten(0, -3).amax(0)
-
-    def _second_gemm(
-        self, h: torch.Tensor, steps: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each pair's result, and the square of how far the steps move it."""
-        w2, bias = self._arguments["w2"], self._arguments.get("w2_bias")
-        y = h.new_empty(*h.shape[:2], w2.shape[1])
-        step_squares = h.new_empty(*h.shape[:2], 1)
-        for expert, run in self._runs:
-            matrix = self._decode(w2, expert)
-            y[:, run] = h[:, run] @ matrix.T + (0 if bias is None else bias[expert])
-            step_squares[:, run, 0] = steps[:, run].square() @ matrix.square().sum(0)
-        return y, step_squares
+    def _sizes(self, dtype: torch.dtype) -> torch.Tensor:
+        sizes = torch.maximum(self._answers.norm(dim=-1), self._term_squares.sqrt())
+        limits = torch.finfo(dtype)
+        underflow = limits.tiny * (limits.eps if dtype == torch.float16 else 2**8)
+        return sizes + (sizes > 0) * underflow * self._answers.shape[2] ** 0.5 / TOLERANCE
 
     def errors(self, got: torch.Tensor) -> Errors:
         """A row that should be zero must be exactly so."""
-        distance = (got.double() - self._answers).norm(dim=-1).nan_to_num(math.inf, math.inf)
-        limits = torch.finfo(got.dtype)
-        underflow = limits.tiny * (limits.eps if got.dtype == torch.float16 else 2**8)
-        sizes = self._sizes + (self._sizes > 0) * underflow * got.shape[1] ** 0.5 / TOLERANCE
-        allowed = TOLERANCE * sizes + _STEP_MARGIN * self._steps
+        distance = (got.flatten(0, -2).double() - self._answers).norm(dim=-1)
+        distance, sizes = distance.nan_to_num(math.inf, math.inf), self._sizes(got.dtype)
+        allowed = TOLERANCE * sizes + _STEP_MARGIN * self._step_squares.sqrt()
         share, nearest = torch.where(distance == 0, 0, distance / allowed).min(0, keepdim=True)
-        relative, allowed = ((each / sizes).gather(0, nearest)[0] for each in (distance, allowed))
-        return Errors(relative, allowed, share[0])
+        return Errors((distance / sizes).amin(0), (allowed / sizes).gather(0, nearest)[0], share[0])
 
+    def _polls(self, got: torch.Tensor) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """For each kind of part: the sum of the votes on each, and how many rows voted.
 
-def mismatch(errors: Errors) -> str | None:
-    """What is wrong, or None."""
-    if bad := (errors.share > 1).nonzero().flatten().tolist():
-        worst = int(errors.share.argmax())
-        return (
-            f"{len(bad)} of {len(errors.share)} rows are wrong (first {bad[:8]}); row {worst} is "
-            f"off by {errors.relative[worst]:.3g}, where {errors.allowed[worst]:.3g} is allowed"
-        )
-    typical = errors.relative.nanmedian()
-    if errors.relative.isfinite().sum() >= TYPICAL_ROWS and typical > TYPICAL_TOLERANCE:
-        return f"the median row is off by {typical:.3g}, where {TYPICAL_TOLERANCE} is allowed"
-    return None
+        A row votes on the error along the part alone, where steps count for little.
+        """
+        answer, sizes = self._answers[0], self._sizes(got.dtype)[0]
+        error = got.flatten(0, -2).double() - answer
+        for pairs in self._layers:
+            terms = pairs.terms[0]
+            excess = torch.linalg.vecdot(error[pairs.tokens], terms) / terms.norm(dim=-1)
+            votes = _votes(excess, TOLERANCE * sizes[pairs.tokens])
+            say = 1 / pairs.repeats.double()
+            for name, part in [("expert", pairs.experts), ("slot", pairs.slots)]:
+                yield name, part.bincount(votes * say), part.bincount(say)
+
+        error, answer = (each.unflatten(1, (-1, _POLLED_COLUMNS)) for each in (error, answer))
+        norms = answer.norm(dim=-1)
+        limits = TOLERANCE * torch.maximum(norms, sizes[:, None] / norms.shape[1] ** 0.5)
+        votes = _votes(torch.linalg.vecdot(error, answer) / norms, limits)
+        yield f"{_POLLED_COLUMNS}-column block", votes.sum(0), (norms > 0).sum(0)
+
+    def mismatch(self, got: torch.Tensor) -> str | None:
+        """What is wrong, or None."""
+        errors = self.errors(got)
+        if bad := (errors.share > 1).nonzero().flatten().tolist():
+            worst = int(errors.share.argmax())
+            return (
+                f"{len(bad)} of {len(errors.share)} rows are wrong (first {bad[:8]}); row {worst} "
+                f"is off by {errors.relative[worst]:.3g}, where {errors.allowed[worst]:.3g} is "
+                "allowed"
+            )
+        if errors.relative.isfinite().sum() < TYPICAL_ROWS:
+            return None
+        if (typical := errors.relative.nanmedian()) > TYPICAL_TOLERANCE:
+            return f"the median row is off by {typical:.3g}, where {TYPICAL_TOLERANCE} is allowed"
+        for name, votes, rows in self._polls(got):
+            for part in ((rows >= TYPICAL_ROWS) & (2 * votes.abs() > rows)).nonzero().flatten():
+                return (
+                    f"{name} {int(part)} is too {'large' if votes[part] > 0 else 'small'} in most "
+                    f"of its {rows[part]:.0f} rows"
+                )
+        return None

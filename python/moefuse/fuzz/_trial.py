@@ -8,7 +8,7 @@ import torch
 
 import moefuse as mf
 from moefuse._router import routes_to_native
-from moefuse.fuzz._bounds import Bounds, mismatch
+from moefuse.fuzz._bounds import Bounds
 from moefuse.fuzz._buffers import Captured, guarded, same_bits
 from moefuse.fuzz._case import Case
 from moefuse.fuzz._layers import map_weights, weights_of
@@ -153,12 +153,12 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
         if invariant or name == "replay"
     ]
 
-    bounds = Bounds(case, device.type == "cuda")
+    bounds = Bounds(case.arguments, case.x, case.routes, device.type == "cuda")
     for name, got in (differing | {"default": default}).items():
-        errors = bounds.errors(got)
-        if fault := mismatch(errors):
+        if fault := bounds.mismatch(got):
             outcome.faults.append(f"{name}: {fault}")
             continue
+        errors = bounds.errors(got)
         outcome.worst_share = max(outcome.worst_share, errors.share.max().item())
         plain = torch.where(errors.allowed < 0.011, errors.relative, 0).max().item()
         outcome.worst_plain_error = max(outcome.worst_plain_error, plain)
