@@ -5,26 +5,6 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-FOLDERS = [
-    "deepseekv3-fp8-block",
-    "deepseekv3-quark-mxfp4",
-    "glm4moe-ct-fp8-channel",
-    "gptoss-mxfp4",
-    "granitemoe-bf16",
-    "kimik2-ct-int4-g32",
-    "llama4-bf16",
-    "mixtral-bf16",
-    "mixtral-gptq",
-    "mixtral-modelopt-fp8",
-    "nemotronh-modelopt-nvfp4",
-    "qwen2moe-ct-int4-asym",
-    "qwen3moe-awq",
-    "qwen3moe-ct-fp8-block",
-    "qwen3moe-ct-mxfp4",
-    "qwen3moe-ct-nvfp4",
-    "qwen3moe-modelopt-nvfp4",
-]
-
 
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
@@ -34,10 +14,6 @@ def relative_error(actual, expected):
 def error_limit(folder, device):
     """A GPU with FP8 tensor cores quantises the activations of FP8 weights."""
     return 0.07 if "fp8" in folder and device.type == "cuda" else 0.015
-
-
-def expected_values(vectors, folder, device="cpu"):
-    return load_file(vectors / "checkpoints" / folder / "expected.safetensors", device=str(device))
 
 
 class Draft:

@@ -1,4 +1,4 @@
-"""Fixtures that run a test on every device or back end, and that find the test vectors.
+"""Fixtures that run a test on every device or back end, and that supply checkpoints and vectors.
 
 `-m gpu` selects the GPU cases and `-m "not gpu"` the rest.
 """
@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import moefuse as mf
+from samples import Samples, WrittenSamples
 
 VECTORS = Path(os.environ.get("MOEFUSE_VECTORS", Path(__file__).parents[2] / "shared" / "vectors"))
 GPU_BACKENDS = ["hopper", "portable"]
@@ -71,3 +72,11 @@ def vectors():
         reason = f"no test vectors in {VECTORS}; set MOEFUSE_VECTORS"
         skip_unless_required("MOEFUSE_REQUIRE_VECTORS", reason)
     return VECTORS
+
+
+@pytest.fixture
+def samples(request, tmp_path_factory):
+    """Tiny checkpoints by name, each written once. `every_sample` adds the outside ones."""
+    if getattr(request, "param", None) == "outside":
+        return Samples(request.getfixturevalue("vectors") / "checkpoints")
+    return WrittenSamples(tmp_path_factory.getbasetemp() / "samples")

@@ -268,8 +268,8 @@ def test_a_config_gives_shape_routing_and_format(bench, tmp_path, save):
         ("qwen3moe-ct-nvfp4", "nvfp4", "swiglu"),
     ],
 )
-def test_real_configs_name_their_format(vectors, name, format, activation):
-    config = ModelConfig(vectors / "checkpoints" / name)
+def test_real_configs_name_their_format(samples, name, format, activation):
+    config = ModelConfig(samples.path(name))
     assert (config.format()[0], config.workload().activation) == (format, activation)
 
 

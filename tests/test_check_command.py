@@ -6,35 +6,36 @@ import pytest
 import torch
 
 import moefuse as mf
-from checkpoint_tools import FOLDERS, Draft, random_fp8_draft
+from checkpoint_tools import random_fp8_draft
 from moefuse._plain import decode
 from moefuse.checkpoints import _check
 from moefuse.checkpoints._matrix import Matrix
 from moefuse.cli import main
+from samples import every_sample
 
 FOUR_BITS = ["qwen3moe-ct-nvfp4", "kimik2-ct-int4-g32", "gptoss-mxfp4"]
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_good_checkpoints_pass(vectors, folder, device, capsys):
-    assert main(["check", str(vectors / "checkpoints" / folder), "--device", str(device)]) == 0
+@every_sample
+def test_good_checkpoints_pass(samples, folder, device, capsys):
+    assert main(["check", str(samples.path(folder)), "--device", str(device)]) == 0
     assert "1 of 1 blocks passed" in capsys.readouterr().out
 
 
-def test_the_report_has_format_size_and_error(vectors, capsys):
-    main(["check", str(vectors / "checkpoints" / "mixtral-bf16"), "--device", "cpu"])
+def test_the_report_has_format_size_and_error(samples, capsys):
+    main(["check", str(samples.path("mixtral-bf16")), "--device", "cpu"])
     assert re.search(r"0 +bf16 +bf16 +0\.49 MB +0\.[1-9]\d% +1\.5% +ok", capsys.readouterr().out)
 
 
-def test_a_wrong_layer_fails(vectors, capsys, monkeypatch):
+def test_a_wrong_layer_fails(samples, capsys, monkeypatch):
     call = mf.MoE.__call__
     monkeypatch.setattr(mf.MoE, "__call__", lambda *arguments: call(*arguments) * 1.03)
-    assert main(["check", str(vectors / "checkpoints" / "mixtral-bf16")]) == 1
+    assert main(["check", str(samples.path("mixtral-bf16"))]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 
-def test_nan_weights_fail(vectors, tmp_path):
-    source = Draft.read(vectors / "checkpoints" / "mixtral-bf16")
+def test_nan_weights_fail(samples, tmp_path):
+    source = samples.draft("mixtral-bf16")
     source.tensors["model.layers.0.block_sparse_moe.experts.2.w2.weight"][0, 0] = torch.nan
     assert main(["check", str(source.save(tmp_path))]) == 1
 
@@ -52,8 +53,8 @@ def test_every_expert_is_checked(tmp_path, broken):
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("name", ["gate.weight", "gate.e_score_correction_bias"])
-def test_the_router_must_be_finite(vectors, tmp_path, capsys, name, value):
-    source = Draft.read(vectors / "checkpoints" / "deepseekv3-fp8-block")
+def test_the_router_must_be_finite(samples, tmp_path, capsys, name, value):
+    source = samples.draft("deepseekv3-fp8-block")
     (tensor,) = (tensor for key, tensor in source.tensors.items() if key.endswith(f"mlp.{name}"))
     tensor.view(-1)[0] = value
     assert main(["check", str(source.save(tmp_path))]) == 1
@@ -61,9 +62,9 @@ def test_the_router_must_be_finite(vectors, tmp_path, capsys, name, value):
 
 
 @pytest.mark.parametrize("folder", FOUR_BITS)
-def test_the_fast_mode_passes(vectors, folder, device, capsys):
+def test_the_fast_mode_passes(samples, folder, device, capsys):
     flags = ["--device", str(device), "--act_format", "fp8_token", "--allow_requantize"]
-    assert main(["check", str(vectors / "checkpoints" / folder), *flags]) == 0
+    assert main(["check", str(samples.path(folder)), *flags]) == 0
     assert "fp8_token" in capsys.readouterr().out
 
 
@@ -76,7 +77,8 @@ def test_the_reference_rounds_as_the_fast_mode_does(format):
     torch.testing.assert_close(rounded, expected.float())
 
 
-def test_a_refusal_is_one_line(vectors, capsys):
-    assert main(["check", str(vectors / "checkpoints" / "gptoss-mxfp4" / "experts.gguf")]) == 2
+def test_a_refusal_is_one_line(tmp_path, capsys):
+    (path := tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert main(["check", str(path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "GGUF is not supported" in line

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 import moefuse as mf
-from checkpoint_tools import FOLDERS, Draft
+from samples import SAMPLES
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
 WEIGHTS = "config_groups.group_0.weights"
 
 
 @pytest.fixture
-def draft(vectors):
-    return lambda folder="qwen3moe-ct-nvfp4": Draft.read(vectors / "checkpoints" / folder)
+def draft(samples):
+    return lambda folder="qwen3moe-ct-nvfp4": samples.draft(folder)
 
 
 def refused(kind, path, *words, **options):
@@ -111,7 +111,7 @@ def test_leftover_tensor(draft, tmp_path, folder, name):
     refused(ValueError, source.save(tmp_path), "model.safetensors", name, "left over")
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", SAMPLES)
 def test_no_tensor_that_matters_can_be_missing(draft, tmp_path, folder):
     """Dropping any one tensor of the block or its last expert is refused, or changes nothing."""
     source = draft(folder)
@@ -186,10 +186,12 @@ def test_bad_index_entry(draft, tmp_path, shard, cause):
     refused(ValueError, folder, f"{EXPERT}.weight_scale", cause)
 
 
-def test_things_that_are_not_checkpoints(vectors, draft, tmp_path):
+def test_things_that_are_not_checkpoints(draft, tmp_path):
     refused(FileNotFoundError, tmp_path / "absent", "absent", "neither a folder")
     refused(FileNotFoundError, tmp_path, "config.json")
-    refused(NotImplementedError, vectors / "checkpoints/gptoss-mxfp4/experts.gguf", "GGUF")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    refused(NotImplementedError, tmp_path / "model.gguf", "GGUF")
+    (tmp_path / "model.gguf").unlink()
     draft().save(tmp_path)
     refused(OSError, tmp_path / "model.safetensors", "give the folder")
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
@@ -214,17 +216,17 @@ def test_things_that_are_not_checkpoints(vectors, draft, tmp_path):
         ({"parallel": "expert"}, ValueError, "init_process_group"),
     ],
 )
-def test_bad_arguments(vectors, options, kind, cause):
-    refused(kind, vectors / "checkpoints" / "nemotronh-modelopt-nvfp4", cause, **options)
+def test_bad_arguments(samples, options, kind, cause):
+    refused(kind, samples.path("nemotronh-modelopt-nvfp4"), cause, **options)
 
 
-def test_quantize_with_groups_that_do_not_fit(vectors):
-    path = vectors / "checkpoints" / "mixtral-bf16"
+def test_quantize_with_groups_that_do_not_fit(samples):
+    path = samples.path("mixtral-bf16")
     refused(ValueError, path, "quantize='int4'", "experts.0.", "160", "128", quantize="int4")
 
 
-def test_bad_input_to_a_block(vectors):
-    block = mf.load_block(vectors / "checkpoints" / "mixtral-bf16")
+def test_bad_input_to_a_block(samples):
+    block = mf.load_block(samples.path("mixtral-bf16"))
     with pytest.raises(ValueError, match=r"\[2, 64\].*128"):
         block(torch.zeros(2, 64))
     with pytest.raises(TypeError, match="int64"):
@@ -233,7 +235,7 @@ def test_bad_input_to_a_block(vectors):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
-def test_static_activations_need_stored_scales(vectors, format):
-    path = vectors / "checkpoints" / "mixtral-bf16"
+def test_static_activations_need_stored_scales(samples, format):
+    path = samples.path("mixtral-bf16")
     words = ("mixtral-bf16", "has no static activation scales")
     refused(ValueError, path, *words, quantize=format, act_format=format)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import moefuse as mf
-from checkpoint_tools import Draft
 from layers import FORMATS
 from moefuse._plain import ACT_FORMATS
 
@@ -31,11 +30,11 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["docs/checkpoints.md", "docs/integrations.md"])
-def test_the_model_examples_run(page, vectors, tmp_path, monkeypatch):
+def test_the_model_examples_run(page, samples, tmp_path, monkeypatch):
     """On one rank, with a tiny model of the same family in a folder that has the hub's name."""
     transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
     folder = tmp_path / "ibm-granite/granite-3.1-1b-a400m-instruct"
-    Draft.read(vectors / "checkpoints/granitemoe-bf16").save(folder)
+    samples.draft("granitemoe-bf16").save(folder)
     words = tokenizers.models.WordLevel({str(token): token for token in range(32)}, unk_token="3")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.save_pretrained(folder)

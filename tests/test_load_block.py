@@ -10,42 +10,50 @@ import torch
 
 import moefuse as mf
 from checkpoint_tools import (
-    FOLDERS,
-    Draft,
     error_limit,
-    expected_values,
     random_fp8_draft,
     relative_error,
 )
+from dialects import DIALECTS
+from moefuse.checkpoints import _dialects, _families
+from samples import SAMPLES, TWINNED, every_sample
 
 
 @pytest.fixture
-def draft(vectors):
-    return lambda folder: Draft.read(vectors / "checkpoints" / folder)
+def draft(samples):
+    return lambda folder: samples.draft(folder)
 
 
 @pytest.fixture
-def same_block(vectors):
+def same_block(samples):
     """Asserts that a checkpoint computes exactly what the named original does."""
 
     def check(path, folder):
-        x = expected_values(vectors, folder)["moe_input"]
-        original = mf.load_block(vectors / "checkpoints" / folder)
+        x = samples.expected(folder)["moe_input"]
+        original = mf.load_block(samples.path(folder))
         assert torch.equal(mf.load_block(path)(x), original(x))
 
     return check
 
 
-def test_every_folder_is_listed(vectors):
-    assert sorted(p.name for p in (vectors / "checkpoints").iterdir() if p.is_dir()) == FOLDERS
+def test_every_outside_checkpoint_is_listed(vectors):
+    assert {path.parent.name for path in vectors.glob("checkpoints/*/config.json")} == {*TWINNED}
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_block_matches_transformers(vectors, folder, device):
-    expected = expected_values(vectors, folder, device)
-    block = mf.load_block(vectors / "checkpoints" / folder, device=device)
+def test_every_family_and_dialect_has_a_sample():
+    assert {sample.family for sample in SAMPLES.values()} == {*_families.FAMILIES}
+    assert {sample.dialect for sample in SAMPLES.values()} == {*DIALECTS}
+    methods = {(dialect.settings or {}).get("quant_method") for dialect in DIALECTS.values()}
+    assert methods == {*_dialects._DIALECTS}
+
+
+@every_sample
+def test_block_matches_transformers(samples, folder, device):
+    expected = samples.expected(folder, device)
+    block = mf.load_block(samples.path(folder), device=device)
     x = expected["moe_input"]
     y = block(x)
+    assert block.formats == (DIALECTS[SAMPLES[folder].dialect].runs_as,) * 2
     assert y.dtype == x.dtype
     assert relative_error(y, expected["moe_output"]) < error_limit(folder, device)
 
@@ -55,10 +63,10 @@ def test_block_matches_transformers(vectors, folder, device):
     assert relative_error(routes.weights.gather(1, order), expected["topk_weights"]) < 1e-5
 
 
-@pytest.mark.parametrize("folder", [name for name in FOLDERS if "fp8" in name])
-def test_fp8_weights_with_bf16_activations(vectors, folder, device):
-    expected = expected_values(vectors, folder, device)
-    block = mf.load_block(vectors / "checkpoints" / folder, device=device, act_format="bf16")
+@pytest.mark.parametrize("folder", [name for name in SAMPLES if "fp8" in name])
+def test_fp8_weights_with_bf16_activations(samples, folder, device):
+    expected = samples.expected(folder, device)
+    block = mf.load_block(samples.path(folder), device=device, act_format="bf16")
     assert relative_error(block(expected["moe_input"]), expected["moe_output"]) < 0.015
 
 
@@ -66,9 +74,9 @@ def test_fp8_weights_with_bf16_activations(vectors, folder, device):
     ("folder", "act_format", "limit"),
     [("mixtral-modelopt-fp8", "fp8_tensor", 0.07), ("qwen3moe-modelopt-nvfp4", "nvfp4", 0.3)],
 )
-def test_static_activation_scales_are_used(vectors, folder, act_format, limit):
-    expected = expected_values(vectors, folder)
-    block = mf.load_block(vectors / "checkpoints" / folder, act_format=act_format)
+def test_static_activation_scales_are_used(samples, folder, act_format, limit):
+    expected = samples.expected(folder)
+    block = mf.load_block(samples.path(folder), act_format=act_format)
     assert 0.015 < relative_error(block(expected["moe_input"]), expected["moe_output"]) < limit
 
 
@@ -82,17 +90,17 @@ def test_static_activation_scales_are_used(vectors, folder, act_format, limit):
         ("qwen3moe-ct-fp8-block", "fp8_block", 8.01),
     ],
 )
-def test_weights_stay_packed(vectors, draft, folder, format, bits):
+def test_weights_stay_packed(samples, draft, folder, format, bits):
     config = draft(folder).config
-    block = mf.load_block(vectors / "checkpoints" / folder)
+    block = mf.load_block(samples.path(folder))
     width = config.get("moe_intermediate_size", config["intermediate_size"])
     assert block.formats == (format, format)
     assert 8 * block.nbytes / (3 * block.num_experts * block.hidden_size * width) < bits
 
 
-def test_any_leading_shape_and_float_dtype(vectors, device):
-    expected = expected_values(vectors, "qwen2moe-ct-int4-asym", device)
-    block = mf.load_block(vectors / "checkpoints" / "qwen2moe-ct-int4-asym", device=device)
+def test_any_leading_shape_and_float_dtype(samples, device):
+    expected = samples.expected("qwen2moe-ct-int4-asym", device)
+    block = mf.load_block(samples.path("qwen2moe-ct-int4-asym"), device=device)
     for dtype in (torch.float16, torch.float32):
         y = block(expected["moe_input"].to(dtype).view(4, 6, -1).transpose(0, 1))
         assert y.dtype == dtype
@@ -107,12 +115,12 @@ def test_any_leading_shape_and_float_dtype(vectors, device):
         *((name, 0.3) for name in ("nvfp4", "mxfp4", "mxint4", "int4")),
     ],
 )
-def test_quantize_while_loading(vectors, draft, device, format, limit):
+def test_quantize_while_loading(samples, draft, device, format, limit):
     """Equal to quantising the stacked weights by hand."""
-    expected = expected_values(vectors, "granitemoe-bf16", device)
+    expected = samples.expected("granitemoe-bf16", device)
     size = 32 if format == "int4" else None
     block = mf.load_block(
-        vectors / "checkpoints" / "granitemoe-bf16",
+        samples.path("granitemoe-bf16"),
         device=device,
         quantize=format,
         group_size=size,
@@ -134,9 +142,9 @@ def test_quantize_while_loading(vectors, draft, device, format, limit):
 
 
 @pytest.mark.gpu
-def test_a_block_moves_between_devices(vectors):
-    expected = expected_values(vectors, "gptoss-mxfp4")
-    block = mf.load_block(vectors / "checkpoints" / "gptoss-mxfp4").cuda()
+def test_a_block_moves_between_devices(samples):
+    expected = samples.expected("gptoss-mxfp4")
+    block = mf.load_block(samples.path("gptoss-mxfp4")).cuda()
     assert relative_error(block(expected["moe_input"].cuda()).cpu(), expected["moe_output"]) < 0.015
     assert relative_error(block.cpu()(expected["moe_input"]), expected["moe_output"]) < 0.015
 
@@ -169,7 +177,7 @@ def test_a_hub_name_downloads_only_the_shards_it_needs(draft, same_block, tmp_pa
     assert [path.name for path in snapshot.glob("*.safetensors")] == ["model-1.safetensors"]
 
 
-def test_experts_are_ordered_by_number(vectors, draft, tmp_path):
+def test_experts_are_ordered_by_number(samples, draft, tmp_path):
     """As strings, 10 would come before 2."""
     source = draft("mixtral-bf16")
     source.config["num_local_experts"] = 12
@@ -180,7 +188,7 @@ def test_experts_are_ordered_by_number(vectors, draft, tmp_path):
             source.tensors[name.replace(found[0], f"experts.{int(found[1]) + 8}")] = tensor
         elif name.endswith("moe.gate.weight"):
             source.tensors[name] = tensor.repeat(3, 1)
-    expected = expected_values(vectors, "mixtral-bf16")
+    expected = samples.expected("mixtral-bf16")
     routes = mf.Routes(expected["topk_ids"] + 8, expected["topk_weights"])
     y = mf.load_block(source.save(tmp_path)).experts(expected["moe_input"], routes)
     assert relative_error(y, expected["moe_output"]) < 0.015
@@ -284,21 +292,21 @@ def test_int4_with_one_group_a_row(draft, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_unquantised_weights_of_any_float_dtype(vectors, draft, tmp_path, dtype):
+def test_unquantised_weights_of_any_float_dtype(samples, draft, tmp_path, dtype):
     source = draft("llama4-bf16")
     source.tensors = {name: tensor.to(dtype) for name, tensor in source.tensors.items()}
-    expected = expected_values(vectors, "llama4-bf16")
+    expected = samples.expected("llama4-bf16")
     y = mf.load_block(source.save(tmp_path))(expected["moe_input"])
     assert relative_error(y, expected["moe_output"]) < 0.015
 
 
-def test_w1_and_w2_in_different_formats(vectors, draft, tmp_path, device):
+def test_w1_and_w2_in_different_formats(samples, draft, tmp_path, device):
     source = draft("qwen3moe-ct-mxfp4")
     for expert in range(4):
         prefix = f"model.layers.0.mlp.experts.{expert}.down_proj.weight"
         parts = (source.tensors.pop(f"{prefix}_{role}")[None] for role in ("packed", "scale"))
         source.tensors[prefix] = mf.QuantizedTensor("mxfp4", *parts).dequantize()[0].bfloat16()
-    expected = expected_values(vectors, "qwen3moe-ct-mxfp4", device)
+    expected = samples.expected("qwen3moe-ct-mxfp4", device)
     block = mf.load_block(source.save(tmp_path), device=device)
     assert block.formats == ("mxfp4", "bf16")
     assert relative_error(block(expected["moe_input"]), expected["moe_output"]) < 0.015
@@ -356,6 +364,6 @@ def test_stacked_fp8_blocks_whose_up_half_starts_inside_a_block(tmp_path, device
     assert relative_error(blocks[0](x), blocks[1](x)) < 5e-3
 
 
-def test_formats_are_reported_by_their_own_names(vectors):
-    block = mf.load_block(vectors / "checkpoints" / "mixtral-bf16", quantize="fp8_token")
+def test_formats_are_reported_by_their_own_names(samples):
+    block = mf.load_block(samples.path("mixtral-bf16"), quantize="fp8_token")
     assert block.formats == ("fp8_channel", "fp8_channel")

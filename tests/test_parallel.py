@@ -10,9 +10,6 @@ import torch.distributed as dist
 
 import moefuse as mf
 from checkpoint_tools import (
-    FOLDERS,
-    Draft,
-    expected_values,
     random_fp8_draft,
     random_model,
     relative_error,
@@ -21,6 +18,7 @@ from moefuse.checkpoints._block import Block, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._experts import Share
 from moefuse.checkpoints._parallel import Parallel
+from samples import TWINNED
 
 SCHEMES = ["expert", "expert_all_to_all", "tensor"]
 # With FP32 tokens and whole experts, only the order of sums differs, and a rare rounding with it.
@@ -51,8 +49,7 @@ def compare_block(path, group, **options):
         assert block(x[:0]).shape == x[:0].shape
 
 
-def compare_model(path):
-    ids = expected_values(path.parents[1], path.name)["input_ids"]
+def compare_model(path, ids):
     options = {"dtype": torch.float32, "progress": False}
     whole = mf.from_pretrained(path, **options)
     for scheme in SCHEMES:
@@ -66,7 +63,7 @@ def compare_model(path):
         assert torch.equal(generated, whole.generate(mine, **steps))
 
 
-def run_rank(rank, checkpoints, scratch):
+def run_rank(rank, samples, scratch):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -75,24 +72,24 @@ def run_rank(rank, checkpoints, scratch):
     pair = dist.new_group([1, 2])  # Its ranks are not the global ones.
     for group in [None, pair] if rank else [None]:
         for path in [
-            *(checkpoints / name for name in FOLDERS),
+            *(samples.path(name) for name in TWINNED),
             scratch / "latent",
             scratch / "two",
         ]:
             compare_block(path, group)
         for format in ("nvfp4", "fp8_block"):
-            compare_block(checkpoints / "granitemoe-bf16", group, quantize=format)
-        compare_block(checkpoints / "mixtral-modelopt-fp8", group, act_format="fp8_tensor")
-    compare_model(checkpoints / "gptoss-mxfp4")
+            compare_block(samples.path("granitemoe-bf16"), group, quantize=format)
+        compare_block(samples.path("mixtral-modelopt-fp8"), group, act_format="fp8_tensor")
+    compare_model(samples.path("gptoss-mxfp4"), samples.expected("gptoss-mxfp4")["input_ids"])
 
     # Of four experts, the ranks hold 0 and 1, 2, and 3. Each has only those experts' files.
-    x = expected_values(checkpoints.parent, "qwen3moe-awq")["moe_input"].float()
+    x = samples.expected("qwen3moe-awq")["moe_input"].float()
     y = mf.load_block(scratch / f"rank{rank}", parallel="expert")(x)
-    assert relative_error(y, mf.load_block(checkpoints / "qwen3moe-awq")(x)) < LIMIT
+    assert relative_error(y, mf.load_block(samples.path("qwen3moe-awq"))(x)) < LIMIT
     dist.destroy_process_group()
 
 
-def test_two_and_three_ranks_equal_one(vectors, tmp_path):
+def test_two_and_three_ranks_equal_one(samples, tmp_path):
     pytest.importorskip("transformers")
     random_fp8_draft(128, 192, experts=2).save(tmp_path / "two")  # The third rank has no expert.
     random_model(
@@ -105,12 +102,14 @@ def test_two_and_three_ranks_equal_one(vectors, tmp_path):
         mlp_bias=True,
     ).save_pretrained(tmp_path / "latent")
     for rank, held in enumerate(["01", "2", "3"]):
-        Draft.read(vectors / "checkpoints" / "qwen3moe-awq").save(
+        samples.draft("qwen3moe-awq").save(
             tmp_path / f"rank{rank}",
             lambda name, held=held: int(bool(re.search(rf"experts\.[^{held}]", name))),
         )
         (tmp_path / f"rank{rank}" / "model-1.safetensors").unlink()
-    torch.multiprocessing.spawn(run_rank, (vectors / "checkpoints", tmp_path), nprocs=3)
+    for name in TWINNED:  # Written here, or each rank would.
+        samples.path(name)
+    torch.multiprocessing.spawn(run_rank, (samples, tmp_path), nprocs=3)
 
 
 def tensor_shards(path, ranks, device, act_format):

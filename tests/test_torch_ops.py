@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moefuse as mf
-from checkpoint_tools import expected_values, relative_error
+from checkpoint_tools import relative_error
 
 HIDDEN, EXPERTS = 64, 6
 
@@ -75,9 +75,9 @@ def test_other_calls_break_the_graph_and_still_work(layer):
     assert all(map(torch.equal, compiled(x), layer(x, logits, finalize=False)))
 
 
-def test_block_under_inductor(vectors):
-    expected = expected_values(vectors, "qwen2moe-ct-int4-asym")
-    block = mf.load_block(vectors / "checkpoints" / "qwen2moe-ct-int4-asym")
+def test_block_under_inductor(samples):
+    expected = samples.expected("qwen2moe-ct-int4-asym")
+    block = mf.load_block(samples.path("qwen2moe-ct-int4-asym"))
     y = torch.compile(block, fullgraph=True)(expected["moe_input"].requires_grad_())
     assert relative_error(y, expected["moe_output"]) < 0.015
     with pytest.raises(NotImplementedError, match="inference"):
@@ -85,10 +85,10 @@ def test_block_under_inductor(vectors):
 
 
 @pytest.mark.parametrize("folder", ["gptoss-mxfp4", "kimik2-ct-int4-g32"])
-def test_model_compiles_whole(vectors, folder):
+def test_model_compiles_whole(samples, folder):
     pytest.importorskip("transformers")
-    expected = expected_values(vectors, folder)
-    model = mf.from_pretrained(vectors / "checkpoints" / folder, progress=False)
+    expected = samples.expected(folder)
+    model = mf.from_pretrained(samples.path(folder), progress=False)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     logits = compiled(expected["input_ids"], use_cache=False).logits
     assert relative_error(logits, expected["logits"]) < 0.015
@@ -97,9 +97,9 @@ def test_model_compiles_whole(vectors, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("folder", ["gptoss-mxfp4", "qwen2moe-ct-int4-asym", "llama4-bf16"])
-def test_block_in_a_cuda_graph(vectors, folder, compiled):
-    expected = expected_values(vectors, folder, "cuda:0")
-    block = mf.load_block(vectors / "checkpoints" / folder, device="cuda:0")
+def test_block_in_a_cuda_graph(samples, folder, compiled):
+    expected = samples.expected(folder, "cuda:0")
+    block = mf.load_block(samples.path(folder), device="cuda:0")
     run = torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block
     x = torch.zeros_like(expected["moe_input"])
     run(x)

@@ -11,21 +11,19 @@ import torch
 
 import moefuse as mf
 from checkpoint_tools import (
-    FOLDERS,
-    Draft,
     error_limit,
-    expected_values,
     random_model,
     relative_error,
 )
 from moefuse.integrations import _experts_hook
+from samples import every_sample
 
 pytest.importorskip("transformers")
 
 IDS = torch.randint(3, 48, (2, 7), generator=torch.Generator().manual_seed(0))
 MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
 MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 8}
-# What the stored vectors lack: more families, dense layers, tied heads, and latent experts.
+# What the samples lack: dense layers, tied heads, and latent experts.
 MODELS = {
     "olmoe": {"num_experts": 5},
     "mixtral": {"num_local_experts": 4, "hidden_act": "gelu"},
@@ -104,10 +102,10 @@ def run_python(code):
     subprocess.run([sys.executable, "-c", code], check=True, env=environment)
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_logits_match_transformers(vectors, folder, device):
-    expected = expected_values(vectors, folder, device)
-    model = load(vectors / "checkpoints" / folder, device=device)
+@every_sample
+def test_logits_match_transformers(samples, folder, device):
+    expected = samples.expected(folder, device)
+    model = load(samples.path(folder), device=device)
     logits = model(expected["input_ids"]).logits
     assert relative_error(logits, expected["logits"]) < error_limit(folder, device)
     assert sum(isinstance(module, mf.Block) for module in model.modules()) == 1
@@ -128,9 +126,9 @@ def test_models_that_transformers_saved(tmp_path, model_type):
 
 
 @pytest.mark.parametrize("folder", ["kimik2-ct-int4-g32", "llama4-bf16"])
-def test_text_model_of_a_multimodal_release(vectors, tmp_path, folder):
+def test_text_model_of_a_multimodal_release(samples, tmp_path, folder):
     """With a draft head, cache scales, and a config that points at code which is not there."""
-    source = Draft.read(vectors / "checkpoints" / folder)
+    source = samples.draft(folder)
     for name in ("model.layers.1.eh_proj.weight", "model.layers.0.self_attn.k_scale"):
         source.tensors[name] = torch.ones(1)
     source.rename(lambda name: f"language_model.{name}")
@@ -139,7 +137,7 @@ def test_text_model_of_a_multimodal_release(vectors, tmp_path, folder):
     source.config["auto_map"] = {"AutoModelForCausalLM": "modeling_absent.Model"}
     source.config["_attn_implementation"] = "absent"
     source.config = {"model_type": "wrapper", "text_config": source.config}
-    expected = expected_values(vectors, folder)
+    expected = samples.expected(folder)
     logits = load(source.save(tmp_path))(expected["input_ids"]).logits
     assert relative_error(logits, expected["logits"]) < 0.015
 
@@ -154,34 +152,34 @@ def test_text_model_of_a_multimodal_release(vectors, tmp_path, folder):
         ("model.layers.0.self_attn.q_norm.weight", torch.ones(32), "is left over"),
     ],
 )
-def test_tensors_outside_the_blocks_are_checked(vectors, tmp_path, name, value, cause):
-    source = Draft.read(vectors / "checkpoints" / "mixtral-bf16")
+def test_tensors_outside_the_blocks_are_checked(samples, tmp_path, name, value, cause):
+    source = samples.draft("mixtral-bf16")
     source.tensors = {k: v for k, v in (source.tensors | {name: value}).items() if v is not None}
     with pytest.raises(ValueError, match=f"model.safetensors: {name} {cause}"):
         load(source.save(tmp_path))
 
 
-def test_a_refused_save_writes_nothing(vectors, tmp_path):
-    model = mf.from_pretrained(vectors / "checkpoints/gptoss-mxfp4", progress=False)
+def test_a_refused_save_writes_nothing(samples, tmp_path):
+    model = mf.from_pretrained(samples.path("gptoss-mxfp4"), progress=False)
     with pytest.raises(NotImplementedError, match="cannot be saved"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_the_memory_footprint_counts_the_experts(vectors):
+def test_the_memory_footprint_counts_the_experts(samples):
     from transformers import AutoModelForCausalLM
 
-    folder = vectors / "checkpoints/mixtral-bf16"
+    folder = samples.path("mixtral-bf16")
     stock = AutoModelForCausalLM.from_pretrained(folder).get_memory_footprint()
     model = mf.from_pretrained(folder, progress=False)
     assert model.get_memory_footprint() == pytest.approx(stock, rel=0.01)
 
 
-def test_quantize_progress_and_saving(vectors, tmp_path, capsys):
-    model = mf.from_pretrained(vectors / "checkpoints" / "mixtral-bf16", quantize="mxint4")
+def test_quantize_progress_and_saving(samples, tmp_path, capsys):
+    model = mf.from_pretrained(samples.path("mixtral-bf16"), quantize="mxint4")
     assert "Loading" in capsys.readouterr().err
     assert model.model.layers[0].mlp.formats == ("mxint4", "mxint4")
-    expected = expected_values(vectors, "mixtral-bf16")
+    expected = samples.expected("mixtral-bf16")
     logits = model.float()(expected["input_ids"]).logits
     assert 0.015 < relative_error(logits, expected["logits"]) < 0.3
     with pytest.raises(NotImplementedError, match="cannot be saved"):

@@ -3,7 +3,7 @@ from contextlib import suppress
 import pytest
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from checkpoint_tools import expected_values
+from samples import Samples
 from vllm_engine.engine import with_plain_linears
 
 
@@ -12,8 +12,8 @@ def checkpoint(vectors, tmp_path):
     """Gives a folder that vLLM can load, and the values that it should compute."""
 
     def prepare(name):
-        folder = with_plain_linears(vectors / "checkpoints" / name).save(tmp_path / name)
-        return folder, expected_values(vectors, name)
+        samples = Samples(vectors / "checkpoints")
+        return with_plain_linears(samples.path(name)).save(tmp_path / name), samples.expected(name)
 
     return prepare
 
