@@ -18,6 +18,7 @@ from compat_tools import (
     output_of,
     trtllm_arguments,
 )
+from drawn_vectors import DrawnVector
 from layers import Captured, same_bits
 from moefuse.compat import _copies
 from moefuse.compat.aiter.fused_moe import fused_moe
@@ -25,8 +26,8 @@ from moefuse.compat.flashinfer import fused_moe as moe
 
 
 @pytest.fixture
-def load(vectors, device):
-    return lambda case: Vector(vectors, f"layer_{case}", device)
+def load(device):
+    return lambda case: DrawnVector(case, device)
 
 
 @pytest.fixture
@@ -122,8 +123,8 @@ def test_every_write_is_seen(load, write, inference):
                 before = after
 
 
-def test_memory_that_torch_does_not_own(vectors):
-    v = Vector(vectors, "layer_nvfp4_swiglu", "cpu")
+def test_memory_that_torch_does_not_own():
+    v = DrawnVector("nvfp4_swiglu", "cpu")
     call = trtllm_arguments(v)
     call["gemm2_weights"] = torch.from_numpy(numpy.array(call["gemm2_weights"].numpy()))
     v.check(run_nvfp4(call))
@@ -146,11 +147,11 @@ def test_a_refused_update_is_not_mistaken_for_the_old_weights(load):
 @pytest.mark.parametrize("interface", ["trtllm", "cutlass", "aiter"])
 @pytest.mark.parametrize("case", ["bf16_swiglu", "fp8_block_swiglu"])
 def test_a_copy_follows_its_source_and_dies_with_it(
-    vectors, backend, interface, case, conversions, monkeypatch
+    backend, interface, case, conversions, monkeypatch
 ):
     """Some back ends read these weights in place, and must neither overwrite nor keep them."""
     monkeypatch.setenv("MOEFUSE_BACKEND", backend.name)
-    v = Vector(vectors, f"layer_{case}", backend.device)
+    v = DrawnVector(case, backend.device)
 
     def run(w2):
         if interface == "trtllm":
@@ -181,9 +182,9 @@ def test_a_copy_follows_its_source_and_dies_with_it(
         assert error_of(run((sign * negated.float()).to(negated.dtype)), -sign * first) < 0.01
 
 
-def test_a_storage_that_moves_is_read_where_it_is_now(vectors, monkeypatch):
+def test_a_storage_that_moves_is_read_where_it_is_now(monkeypatch):
     monkeypatch.setenv("MOEFUSE_BACKEND", "reference")
-    v = Vector(vectors, "layer_bf16_swiglu", "cpu")
+    v = DrawnVector("bf16_swiglu", "cpu")
     call, values = cutlass_arguments(v), v["w2"].clone()
     v.check(moe.cutlass_fused_moe(**call)[0])
     v["w2"].untyped_storage().resize_(2 * values.nbytes)
@@ -236,8 +237,8 @@ def test_the_same_tensors_under_other_options(load, order):
 
 
 @pytest.mark.gpu
-def test_graphs_and_changing_weights(vectors):
-    v = Vector(vectors, "layer_nvfp4_swiglu", "cuda")
+def test_graphs_and_changing_weights():
+    v = DrawnVector("nvfp4_swiglu", "cuda")
     call = trtllm_arguments(v)
 
     def refused():

@@ -20,6 +20,7 @@ from compat_tools import (
     trtllm_arguments,
     trtllm_function,
 )
+from drawn_vectors import DRAWN, DrawnVector
 from layers import Captured, Random, poisoned, same_bits
 from moefuse.compat import flashinfer as fi
 from moefuse.compat.aiter.fused_moe import fused_moe
@@ -46,13 +47,25 @@ ONE_OF_EACH = [
 
 
 @pytest.fixture
-def load(vectors, device):
-    return lambda case: Vector(vectors, f"layer_{case}", device)
+def load(device):
+    return lambda case: DrawnVector(case, device)
 
 
-@pytest.mark.parametrize("case", TRTLLM)
-def test_trtllm_vector(load, case):
-    v = load(case)
+@pytest.fixture
+def v(request, device):
+    source, case = request.param
+    if source == "drawn":
+        return DrawnVector(case, device)
+    return Vector(request.getfixturevalue("vectors"), f"layer_{case}", device)
+
+
+def from_both_sources(cases):
+    both = [("outside", case) for case in cases] + [("drawn", c) for c in cases if c in DRAWN]
+    return pytest.mark.parametrize("v", both, indirect=True, ids="-".join)
+
+
+@from_both_sources(TRTLLM)
+def test_trtllm_vector(v):
     format, call = v.weight_format, trtllm_arguments(v)
     results = [call_trtllm(format, call)]
     if not v.num_fused_shared_experts:
@@ -66,9 +79,8 @@ def test_trtllm_vector(load, case):
 
 
 @pytest.mark.parametrize("quantized_input", [True, False])
-@pytest.mark.parametrize("case", CUTLASS)
-def test_cutlass_vector(load, case, quantized_input):
-    v = load(case)
+@from_both_sources(CUTLASS)
+def test_cutlass_vector(v, quantized_input):
     call = cutlass_arguments(v, quantized_input)
     size = moe.cutlass_fused_moe_workspace_size(
         *(v.num_tokens, v.hidden_size, v.intermediate_size, v.num_experts, v.top_k),
@@ -250,7 +262,7 @@ def test_trtllm_refusals(load):
         (False, {"output2_scale_scalar": 0 * v["w2_global"]}, ValueError, "0.0 for expert 0"),
         (False, {"output1_scale_scalar": None}, TypeError, "output1_scale_scalar must be"),
         (False, {"num_fused_shared_experts": 1}, ValueError, "needs DeepSeekV3 routing"),
-        (False, {"output": v["out"]}, TypeError, "output has dtype"),
+        (False, {"output": v["x"].float()}, TypeError, "output has dtype"),
         (False, {"routing_replay_out": ids.short()[:3]}, ValueError, "routing_replay_out has"),
         (False, {"gemm2_weights": v["w2"].to("meta")}, ValueError, "gemm2_weights is on meta"),
     ]:
@@ -374,15 +386,15 @@ def test_cutlass_int4_with_multipliers(load, device, uniform):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ONE_OF_EACH)
-def test_graphs_replay_on_new_inputs(vectors, case):
+def test_graphs_replay_on_new_inputs(case):
     """Each is captured on zeros, and must give the vector's result on the vector's inputs."""
-    v = Vector(vectors, f"layer_{case}", "cuda")
+    v = DrawnVector(case, "cuda")
     format, call = v.weight_format, trtllm_arguments(v)
     names = ["routing_logits", "routing_bias", "topk_ids", "hidden_states", "hidden_states_scale"]
     inputs = [call[name] for name in names]
     runs = [lambda: call_trtllm(format, call), lambda: call_trtllm(format, call, routed=True)]
     if case in CUTLASS:
-        other = cutlass_arguments(Vector(vectors, f"layer_{case}", "cuda"))
+        other = cutlass_arguments(DrawnVector(case, "cuda"))
         names = ["input", "input_sf", "token_selected_experts", "token_final_scales"]
         inputs += map(other.get, names)
         runs.append(lambda: moe.cutlass_fused_moe(**other))

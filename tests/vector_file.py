@@ -34,8 +34,14 @@ class Vector(dict):
             names = file.keys()
             super().__init__({key: file.get_tensor(key).to(device, copy=True) for key in names})
         vars(self).update(self.config)
-        if name.startswith("layer_"):  # From copies, since tests write to the tensors.
-            self._original = {key: tensor.clone() for key, tensor in self.items()}
+        self._keep_originals()
+
+    def _keep_originals(self):
+        """The expected results come from these copies, since tests write to the tensors."""
+        self._original = {key: tensor.clone() for key, tensor in self.items()}
+
+    def _act_format_of(self, result):
+        return "bf16" if result == "out_a16" else self.act_format
 
     @property
     def is_gated(self):
@@ -90,7 +96,7 @@ class Vector(dict):
 
     def check(self, got, name="out", from_logits=False):
         """The bounds hold the arithmetic, and the file's result, rounded otherwise, the meaning."""
-        act_format = "bf16" if name == "out_a16" else self.act_format
+        act_format = self._act_format_of(name)
         theirs = self[name].double()
         assert got.shape == theirs.shape
         assert (got.double() - theirs).norm() / theirs.norm() < tolerance(act_format)
