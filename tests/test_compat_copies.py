@@ -1,6 +1,9 @@
 """Converted weights: made once, never stale, and gone with their source."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
 
 import numpy
@@ -85,7 +88,8 @@ class Work(TorchDispatchMode):
 @pytest.mark.parametrize(
     "case", ["bf16_relu2", "fp8_tensor_swiglu", "fp8_block_swiglu", "nvfp4_swiglu", "mxint4_swiglu"]
 )
-def test_a_call_adds_no_kernel_but_the_transposition_of_deepseek_scales(load, case):
+def test_a_call_adds_no_kernel_but_the_transposition_of_deepseek_scales(load, case, monkeypatch):
+    monkeypatch.setattr("moefuse._ops.is_tracing", lambda: False)  # The path of unwatched calls.
     v = load(case)
     call = trtllm_arguments(v)
     call_trtllm(v.weight_format, call)
@@ -260,3 +264,33 @@ def test_graphs_and_changing_weights():
     v.check(run_nvfp4(call, output2_scale_scalar=2 * call["output2_scale_scalar"]) / -2)
     torch.cuda.empty_cache()
     v.check(-graph.replay())
+
+
+ON_A_STREAM_THAT_GOES = """
+import ctypes, gc, torch
+from moefuse.compat.aiter.fused_moe import fused_moe
+
+driver = ctypes.CDLL("libcuda.so.1")
+x = torch.ones(4, 64, device="cuda").bfloat16()
+pair = [torch.ones(2, 64, size, device="cuda").bfloat16() for size in (64, 32)]
+scales, ids = torch.ones(4, 1, device="cuda"), torch.zeros(4, 1, device="cuda").int()
+torch.cuda.synchronize()
+stream = ctypes.c_void_p()
+assert driver.cuStreamCreate(ctypes.byref(stream), 0) == 0
+with torch.cuda.stream(torch.cuda.ExternalStream(stream.value)):
+    y = fused_moe(x, *pair, scales, ids)
+torch.cuda.synchronize()
+assert driver.cuStreamDestroy_v2(stream) == 0
+del pair
+gc.collect()
+torch.cuda.empty_cache()
+print(y.unique().item())
+"""
+
+
+@pytest.mark.gpu
+def test_weights_may_outlive_a_stream():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", ON_A_STREAM_THAT_GOES]
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (printed.returncode, printed.stdout) == (0, f"{32 * 64.0 * 64}\n"), printed.stderr

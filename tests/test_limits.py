@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ import moefuse as mf
 from checkpoint_tools import random_fp8_draft
 from layers import check_layer, random_input, random_layer
 from moefuse.cli import main
+from moefuse.compat.flashinfer import mxfp4_quantize
+from moefuse.compat.flashinfer.fused_moe import cutlass_fused_moe
 
 ONES = torch.ones(1, 16, 16, dtype=torch.bfloat16)
 
@@ -65,6 +68,106 @@ def wide(columns):
 def test_arguments_past_a_limit(memory_cap, action, text):
     with pytest.raises(ValueError, match=text):
         action()
+
+
+MANY = 2**27  # Rows. A dense copy of them would pass the cap.
+GATED = ONES.repeat(1, 2, 1)
+SOFTMAX = mf.Router("softmax", 1)
+
+
+def vast(*shape, dtype=torch.bfloat16):
+    return torch.ones((), dtype=dtype).expand(shape)
+
+
+def vast_codes(rows=MANY, columns=32, scale_rows=MANY, scale_columns=1):
+    scale = vast(scale_rows, scale_columns, dtype=torch.uint8)
+    return mf.QuantizedTensor("mxfp8", vast(rows, columns, dtype=torch.float8_e4m3fn), scale)
+
+
+def routed(x, routing=None, **options):
+    return tiny(router=SOFTMAX)(x, vast(x.shape[0], 1) if routing is None else routing, **options)
+
+
+def vast_routes(tokens, top_k):
+    return mf.Routes(vast(tokens, top_k, dtype=torch.int32), vast(tokens, top_k))
+
+
+def cutlass(x=ONES[0], w1=GATED, **options):
+    return cutlass_fused_moe(x, *vast_routes(len(x), 1), w1, ONES, torch.bfloat16, None, **options)
+
+
+@pytest.mark.parametrize(
+    ("action", "text"),
+    [
+        (lambda: routed(vast(MANY, 32)), "hidden size is 16"),
+        (lambda: routed(vast(MANY, 32), finalize=False), "hidden size is 16"),
+        (lambda: routed(vast(MANY, 16, dtype=torch.float64)), "x has dtype"),
+        (lambda: routed(vast(2**40, 16)), "the limits are"),
+        (lambda: routed(vast(MANY, 16), vast(3, 1)), "leading dimensions"),
+        (lambda: routed(vast(MANY, 16), vast(MANY, 2)), "logits has shape"),
+        (lambda: routed(vast(MANY, 16), out=ONES), "out has shape"),
+        (lambda: routed(vast(MANY, 16), input_ids=vast(MANY, dtype=torch.int64)), "only hash"),
+        (lambda: routed(ONES[0], vast(16, 2**33)), "logits has shape"),
+        (lambda: routed(ONES[0], vast(2**33, 1)), "leading dimensions"),
+        (lambda: routed(ONES[0], vast_routes(16, 2**30)), "top_k must be from 1 to 32"),
+        (lambda: routed(vast_codes()), "mxfp8"),
+        (lambda: SOFTMAX(vast(2**20, 4096)), "4096; expected 1 to 2048"),
+        (lambda: SOFTMAX(vast(2**40, 8)), "the limits are"),
+        (lambda: SOFTMAX(vast(*[64] * 6, dtype=torch.int32)), "logits has dtype"),
+        (lambda: SOFTMAX(ONES, vast(2**33, dtype=torch.int64)), "input_ids has shape"),
+        (lambda: mf.Router("minimax2", 1, bias=vast(2**33)), "bias has shape"),
+        (lambda: mf.Router("hash", 1, table=vast(MANY, 8, dtype=torch.int32)), "table has shape"),
+        (lambda: mf.quantize(vast(MANY, 48), "mxfp4"), "multiple of 32"),
+        (lambda: mf.quantize(vast(2, MANY // 2, 32), "mxfp5"), "mxfp5"),
+        (lambda: mf.quantize(vast(2**33), "mxfp4"), "the limits are"),
+        (lambda: mf.quantize(ONES, "nvfp4", tensor_scale=vast(2**33)), "tensor_scale has"),
+        (lambda: mf.quantize_activations(vast(MANY, 32), "mxfp8", tensor_scale=1), "has none"),
+        (lambda: vast_codes(scale_rows=3).dequantize(), "scale has shape"),
+        (lambda: vast_codes(scale_columns=2).dequantize(), "scale has shape"),
+        (lambda: vast_codes().dequantize(torch.int32), "dtype"),
+        (lambda: tiny(vast(1, 2**16, 2**16)), "w1 has shape"),
+        (lambda: tiny(*[vast(MANY, 16, 16)] * 2), "the limit is 4096"),
+        (lambda: tiny(*[vast(1, 2**16, 2**16, dtype=torch.float32)] * 2), "w1 has dtype"),
+        (lambda: tiny(w1_bias=vast(1, 2**33)), "w1_bias has shape"),
+        (lambda: tiny().load_weights(*[vast(1, 2**16, 2**16)] * 2), "w1 has shape"),
+        (lambda: cutlass(vast(MANY, 32, dtype=torch.float16)), "hidden size is 16"),
+        (lambda: cutlass(w1=vast(1, 2**16, 2**16, dtype=torch.float16)), "weights has shape"),
+        (lambda: cutlass(fc2_expert_biases=vast(2**10, 2**23)), "bias has shape"),
+        (lambda: cutlass(swiglu_limit=vast(2**33)), "swiglu_limit has"),
+        (lambda: mxfp4_quantize(vast(2, MANY, 48)[:, ::2]), "multiple of 32"),
+    ],
+)
+def test_a_vast_strided_tensor_is_refused_before_it_is_copied(memory_cap, action, text):
+    with pytest.raises((ValueError, TypeError), match=text):
+        action()
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_block", "nvfp4"])
+def test_a_strided_tensor_that_is_checked_first_still_runs(monkeypatch, format):
+    monkeypatch.setattr("moefuse._arguments._CHEAP_COPY", 16)
+    act_format = "fp8_block" if format == "fp8_block" else "bf16"
+
+    def results(arrange):
+        def arranged(q):
+            parts = {"data": q.data, "scale": q.scale}
+            return replace(q, **{k: arrange(v) for k, v in parts.items() if v is not None})
+
+        torch.manual_seed(0)
+        w, x, logits = (arrange(torch.randn(s)) for s in ((2, 144, 144), (2, 5, 144), (2, 5, 2)))
+        weights = arranged(mf.quantize(w, format))
+        table, words = arrange(torch.randint(2, (20, 2))), arrange(torch.randint(20, (2, 5)))
+        router = mf.Router("hash", 2, table=table)
+        layer = tiny(weights, weights, router=router, act_format=act_format, w2_bias=w[:, :, 0])
+        layer.load_weights(weights, weights, w2_bias=w[:, :, 1])
+        codes = arranged(mf.quantize_activations(x, format))
+        x = codes if format == act_format else x
+        routes = router(logits, words)
+        y = layer(x, logits, input_ids=words)
+        rest = layer(x, routes, out=torch.empty_like(y)), *layer(x, routes, finalize=False)
+        return y, *rest, weights.dequantize(), codes.dequantize()
+
+    strided = results(lambda tensor: tensor.mT.contiguous().mT)
+    assert all(map(torch.equal, strided, results(lambda tensor: tensor)))
 
 
 def test_the_most_experts_run(backend):

@@ -5,6 +5,7 @@ import torch
 
 import moefuse as mf
 from checkpoint_tools import relative_error
+from moefuse.compat.aiter.fused_moe import fused_moe
 
 HIDDEN, EXPERTS = 64, 6
 
@@ -30,9 +31,11 @@ def inputs(layer, tokens):
 def test_opcheck(layer):
     x, logits = inputs(layer, 5)
     routes = layer.router(logits)
-    strided = x.float().T.contiguous().T.requires_grad_()
+    strided = x.float().T.contiguous().T
     for arguments in ((x, logits), (strided, *routes), (x, routes.packed())):
         torch.library.opcheck(torch.ops.moefuse.moe, (layer.op_id, *arguments))
+    arguments = (layer.op_id, strided.requires_grad_(), logits)  # Backward raises, by design.
+    torch.library.opcheck(torch.ops.moefuse.moe, arguments, test_utils="test_autograd_registration")
     arguments = (layer.op_id, x, logits, None, None, torch.empty_like(x), None)
     torch.library.opcheck(torch.ops.moefuse.moe_out, arguments)
     arguments = (logits, None, "minimax2", 2, layer.router.bias, None, None, 2.5, None, None)
@@ -69,10 +72,15 @@ def test_one_compiled_function_tells_layers_apart(layer):
         assert torch.equal(compiled(each, x, logits), each(x, logits))
 
 
-def test_other_calls_break_the_graph_and_still_work(layer):
-    x, logits = inputs(layer, 3)
-    compiled = torch.compile(lambda x: layer(x, logits, finalize=False), backend="aot_eager")
-    assert all(map(torch.equal, compiled(x), layer(x, logits, finalize=False)))
+def test_building_a_layer_breaks_the_graph_and_still_works(layer):
+    def function(x, logits, w):
+        built = mf.MoE(w, w, activation="relu", router=mf.Router("softmax", 2))
+        ids, weights = built.router(logits)
+        return built(x, logits), fused_moe(x, w, w, weights, ids)
+
+    arguments = *inputs(layer, 3), torch.randn(EXPERTS, 64, 64, device=layer.device).bfloat16()
+    compiled = torch.compile(function, backend="aot_eager")
+    assert all(map(torch.equal, compiled(*arguments), function(*arguments)))
 
 
 def test_block_under_inductor(samples):

@@ -1,11 +1,13 @@
 """A whole Mixture-of-Experts layer in one call, on every weight format."""
 
 from moefuse._activation import Activation
+from moefuse._call import ExpertOutputs
 from moefuse._devices import DeviceInfo, backends, built_with_cuda, devices
-from moefuse._layer import ExpertOutputs, MoE, is_supported
+from moefuse._layer import MoE, is_supported
 from moefuse._native import lib as _lib
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
-from moefuse._quantized import QuantizedTensor, bytes_per_element, quantize, quantize_activations
+from moefuse._quantized import QuantizedTensor, bytes_per_element
+from moefuse._quantizers import quantize, quantize_activations
 from moefuse._router import Router, Routes
 from moefuse.checkpoints._block import Block, load_block
 from moefuse.integrations import _experts_hook

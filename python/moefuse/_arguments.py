@@ -1,15 +1,21 @@
 """Checks of Python types, and tensors in the form that the library reads."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from moefuse._torch_internals import is_wrapper
+
 INT_MAX = 2**31 - 1
 MAX_EXPERTS = 1 << 15  # Over all ranks. No list of options needs more entries.
 _ALIGNMENT = 16
+_MAX_ROWS, _MAX_COLUMNS = INT_MAX - 1024, 1 << 24  # Of any matrix that the library takes.
+_MAX_LOCAL_EXPERTS = 4096
+_CHEAP_COPY = _MAX_COLUMNS  # Elements.
 
 
 def require_type(name: str, value: object, kind: type, *, optional: bool = False) -> None:
@@ -68,6 +74,48 @@ def as_floats(name: str, value: Any) -> list[float]:
     if not values:
         raise ValueError(f"{name} is empty; leave it unset for the default")
     return values
+
+
+def require_own_values(name: str, tensor: torch.Tensor | None) -> None:
+    """For tensors that the library keeps, so that no operator can unwrap them."""
+    if tensor is not None and is_wrapper(tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor")
+
+
+def is_costly(tensor: torch.Tensor | None) -> bool:
+    """Whether making it dense takes so much memory that its call is better checked first."""
+    return tensor is not None and not tensor.is_contiguous() and tensor.numel() > _CHEAP_COPY
+
+
+def _check_matrix_limits(name: str, shape: torch.Size) -> None:
+    if shape[:-1].numel() > _MAX_ROWS or shape[-1:].numel() > _MAX_COLUMNS:
+        raise ValueError(
+            f"{name} has shape {list(shape)}; "
+            f"the limits are {_MAX_ROWS} rows of {_MAX_COLUMNS} values"
+        )
+
+
+def check_stack_limits(name: str, shape: torch.Size) -> None:
+    """For a tensor with an entry for each of a layer's experts."""
+    if len(shape) > 1 and shape[0] > _MAX_LOCAL_EXPERTS:
+        raise ValueError(f"{name} has {shape[0]} experts; the limit is {_MAX_LOCAL_EXPERTS}")
+    _check_matrix_limits(name, shape)
+
+
+def without_rows(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that is otherwise alike, after the checks that it would escape."""
+    shape = tensor.shape
+    _check_matrix_limits(name, shape)
+    return tensor.new_empty((*shape[:-2], 0, *shape[-1:]))
+
+
+@contextlib.contextmanager
+def trial_without_rows(name: str, shape: Sequence[int]) -> Iterator[None]:
+    """Explains the zeros in what the library says of the results of `without_rows`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error} ({name} is {list(shape)}, checked without its rows)") from None
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -3,34 +3,22 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, overload
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
-from moefuse._arguments import as_int, as_int_or_none, check_readable, dense, require_type
+from moefuse._arguments import as_int, as_int_or_none, require_type
+from moefuse._call import ExpertOutputs, Routing, Runner
 from moefuse._layer_arguments import Scale, Weight
-from moefuse._native import from_device, lib, to_device
-from moefuse._ops import is_tracing, register_layer, traced_call
+from moefuse._native import follow_torch_threads, from_device, lib, to_device
+from moefuse._ops import refuse_recording
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
-from moefuse._quantized import QuantizedTensor, to_native
+from moefuse._quantized import QuantizedTensor
 from moefuse._router import Router, Routes, router_to_native, routes_to_native
 
-_run = lib.layer_run
 _workspace_size = lib.layer_workspace_size
-
-
-class ExpertOutputs(NamedTuple):
-    """A call without its last sum. A token has K = top_k + shared_experts slots.
-
-    Token t's result is the sum, over its slots k whose row is not -1, of
-    `weights[t, k] * outputs[rows[t * K + k]]`. Rows of `outputs` that nothing names are garbage.
-    """
-
-    outputs: torch.Tensor  # BF16 [T * K, H]
-    weights: torch.Tensor  # FP32 [T, K]
-    rows: torch.Tensor  # int32 [T * K]
 
 
 def is_supported(format: str, act_format: str) -> bool:
@@ -38,31 +26,6 @@ def is_supported(format: str, act_format: str) -> bool:
     require_type("format", format, str)
     require_type("act_format", act_format, str)
     return bool(lib.pair_is_supported(format, act_format))
-
-
-def _check_token_shapes(
-    x_shape: torch.Size,
-    choices: torch.Tensor,
-    weights: torch.Tensor | None,
-    input_ids: torch.Tensor | None,
-) -> None:
-    """The library only counts rows, so it would pair [2, 3] tokens with the routes of [3, 2].
-
-    `choices` are the logits or the ids. A flat list of tokens goes with any shape.
-    """
-    leading = [x_shape[:-1], choices.shape[:-1]]
-    if weights is not None:
-        leading.append(weights.shape[:-1])
-    if input_ids is not None:
-        leading.append(input_ids.shape)
-    if leading.count(leading[0]) == len(leading) or len({s for s in leading if len(s) > 1}) < 2:
-        return
-    given = {"routing": choices, "routes.weights": weights, "input_ids": input_ids}
-    shapes = (f"{name} {list(part.shape)}" for name, part in given.items() if part is not None)
-    raise ValueError(
-        f"x has shape {list(x_shape)}, {', '.join(shapes)}; "
-        "their leading dimensions must be equal, or flattened to one"
-    )
 
 
 class MoE:
@@ -97,6 +60,7 @@ class MoE:
         batch_invariant: bool = False,
         backend: str | None = None,
     ) -> None:
+        refuse_recording("building a layer")
         require_type("gate_up", gate_up, str)
         require_type("router", router, Router, optional=True)
         require_type("weight_on_input", weight_on_input, bool)
@@ -109,7 +73,6 @@ class MoE:
         device = convert.split_w1(w1)[0].device
         # Tells the binding whose stream and allocator to use.
         self._anchor = torch.empty(0, dtype=torch.uint8, device=to_device(from_device(device)))
-        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
         options = {
             "activation": activation_to_native(activation),
             "gate_up": gate_up,
@@ -126,10 +89,13 @@ class MoE:
             "batch_invariant": batch_invariant,
             "backend": backend or "",
         }
+        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
+        follow_torch_threads()
         self._handle = lib.layer_create(self._anchor, weights, options)
         self._info = dict(lib.layer_info(self._handle))
         self._device = device
-        self._op_id = register_layer(self)
+        self._runner = Runner(self._handle, device, self._info, router.top_k if router else 0)
+        self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
         self._activation = activation
         self._router = router
         self._borrowed = convert.pin_storage(options["router"])
@@ -155,7 +121,7 @@ class MoE:
     @property
     def op_id(self) -> int:
         """Names this layer to torch.ops.moefuse.moe, for as long as the layer lives."""
-        return self._op_id
+        return self._runner.op_id
 
     @property
     def act_format(self) -> str:
@@ -232,59 +198,17 @@ class MoE:
         Routes. The result has x's shape and dtype, which is BF16 for quantised x. With `out`,
         `workspace` and contiguous inputs, nothing is allocated.
         """
-        if is_tracing() and finalize is True and isinstance(x, torch.Tensor):
-            parts = routes_to_native(routing) if isinstance(routing, Routes) else (routing, None)
-            return traced_call(self._op_id, x, *parts, input_ids, out, workspace)
-        # A decode step runs this once for each layer, so it is kept flat.
-        native_x = to_native(x, "x")
-        shape = x.shape
-        if len(shape) > 3 and isinstance(x, torch.Tensor):
-            native_x = native_x.flatten(0, -2)
-        logits = ids = weights = None
+        parts: Routing
         if isinstance(routing, Routes):
-            ids, weights = routes_to_native(routing)
-            choices = ids = ids.contiguous()
-            weights = None if weights is None else weights.contiguous()
+            parts = (None, input_ids, *routes_to_native(routing))
         elif isinstance(routing, torch.Tensor):
-            choices = logits = routing.contiguous()
+            parts = (routing, input_ids, None, None)
         else:
             raise TypeError(f"routing must be logits or Routes, got {type(routing).__name__}")
-        if input_ids is not None:
-            require_type("input_ids", input_ids, torch.Tensor)
-            input_ids = dense(input_ids)
-        if len(shape) > 2 or choices.ndim > 2:
-            _check_token_shapes(shape, choices, weights, input_ids)
-
-        device = self._device
-        pair_weights = pair_rows = None
-        if finalize is not True:
+        if input_ids is not None or finalize is not True:
+            require_type("input_ids", input_ids, torch.Tensor, optional=True)
             require_type("finalize", finalize, bool)
-            tokens = shape[:-1].numel()
-            top_k = ids.shape[-1] if ids is not None and ids.ndim else None
-            slots = (top_k or (self._router.top_k if self._router else 0)) + self.shared_experts
-            shape = torch.Size((tokens * slots, self.hidden_size))
-            pair_weights = torch.empty((tokens, slots), dtype=torch.float32, device=device)
-            pair_rows = torch.empty(tokens * slots, dtype=torch.int32, device=device)
-        if out is None and finalize and native_x is x:
-            out = torch.empty_like(x)
-        elif out is None:
-            dtype = x.dtype if finalize and isinstance(x, torch.Tensor) else torch.bfloat16
-            out = torch.empty(shape, dtype=dtype, device=device)
-        elif isinstance(out, torch.Tensor) and out.shape != shape:
-            raise ValueError(f"out has shape {list(out.shape)}; it must be {list(shape)}")
-
-        try:
-            # fmt: off
-            _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
-                 pair_weights, pair_rows)
-            # fmt: on
-        except (RuntimeError, BufferError):
-            buffers = {"out": out, "workspace": workspace}
-            check_readable(x=x, routing=choices, weights=weights, input_ids=input_ids, **buffers)
-            raise
-        if pair_weights is None or pair_rows is None:
-            return out
-        return ExpertOutputs(out, pair_weights, pair_rows)
+        return self._runner.call(x, parts, out, workspace, finalize)
 
     def workspace_size(self, max_tokens: int, top_k: int | None = None) -> int:
         """The bytes of a uint8 workspace that serves every call of at most `max_tokens` tokens.
@@ -325,8 +249,12 @@ class MoE:
         Tensors that the layer reads in place are overwritten: those it was built from. A static
         scale that is not given stays as it was.
         """
-        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
+        refuse_recording("load_weights")
+        sizes = (self.local_experts + self.shared_experts, self.hidden_size, self.intermediate_size)
+        weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale, sizes)
+        follow_torch_threads()
         lib.layer_load_weights(self._anchor, self._handle, weights)
+        self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
 
     def tactics(self, tokens: int, top_k: int | None = None) -> list[Tactic]:
         """The candidates for a call's first pass, the cost model's choice first."""
@@ -355,10 +283,12 @@ class MoE:
         times with a few popular experts. With `path`, results are read from that file first and
         saved to it afterwards, even if tuning is interrupted.
         """
+        refuse_recording("tune")
         counts = convert.int_list("token_counts", token_counts)
         top_k = as_int_or_none("top_k", top_k)
         if path is not None and os.path.exists(os.path.expanduser(path)):
             self.load_tuning(path)
+        follow_torch_threads()
         try:
             records = lib.layer_tune(self._anchor, self._handle, counts, top_k, bool(skewed))
         finally:

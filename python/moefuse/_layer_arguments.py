@@ -6,8 +6,18 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import INT_MAX, as_floats, as_int, as_list, dense_or_none, require_type
-from moefuse._quantized import QuantizedTensor, to_native
+from moefuse._arguments import (
+    INT_MAX,
+    as_floats,
+    as_int,
+    as_list,
+    check_stack_limits,
+    dense_or_none,
+    is_costly,
+    require_own_values,
+    require_type,
+)
+from moefuse._quantized import QuantizedTensor, check_parts, tensors_of, to_native
 
 Weight = torch.Tensor | QuantizedTensor
 Scale = float | torch.Tensor | None
@@ -35,6 +45,49 @@ def split_w1(w1: Weight | Sequence[Weight]) -> tuple[Weight, Weight | None]:
     return w1[0], w1[1]
 
 
+def _by_name(
+    w1: Weight | Sequence[Weight],
+    w2: Weight,
+    w1_bias: torch.Tensor | None,
+    w2_bias: torch.Tensor | None,
+) -> dict[str, Weight]:
+    first, up = split_w1(w1)
+    optional = {"w1 (up)": up, "w1_bias": w1_bias, "w2_bias": w2_bias}
+    return {"w1": first, "w2": w2} | {k: v for k, v in optional.items() if v is not None}
+
+
+def require_grad(*weights: Any) -> bool:
+    """Whether any of w1, w2, w1_bias and w2_bias does."""
+    given = _by_name(*weights).items()
+    return any(part.requires_grad for name, each in given for part in tensors_of(each, name))
+
+
+def _check_before_copying(given: dict[str, Weight], sizes: Sequence[int] | None) -> None:
+    """A layer cannot be tried without its rows, so the shapes are compared here."""
+    sizes = sizes or given["w2"].shape
+    if len(sizes) != 3:
+        raise ValueError(f"w2 has shape {list(sizes)}; expected [experts, hidden, intermediate]")
+    experts, hidden, width = sizes
+    shapes = {
+        "w1": [[experts, 2 * width, hidden], [experts, width, hidden]],
+        "w1 (up)": [[experts, width, hidden]],
+        "w2": [[experts, hidden, width]],
+        "w1_bias": [[experts, 2 * width], [experts, width]],
+        "w2_bias": [[experts, hidden]],
+    }
+    for name, tensor in given.items():
+        if list(tensor.shape) not in shapes[name]:
+            expected = " or ".join(map(str, shapes[name]))
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
+        check_stack_limits(name, tensor.shape)
+        if tensor.device != given["w2"].device:
+            raise ValueError(f"{name} is on {tensor.device}, but w2 is on {given['w2'].device}")
+        if isinstance(tensor, QuantizedTensor):
+            check_parts(name, tensor)
+        elif tensor.dtype != torch.bfloat16 and not name.endswith("bias"):
+            raise TypeError(f"{name} has dtype {tensor.dtype}; expected torch.bfloat16")
+
+
 def weights_to_native(
     w1: Weight | Sequence[Weight],
     w2: Weight,
@@ -42,16 +95,26 @@ def weights_to_native(
     w2_bias: torch.Tensor | None,
     x_scale: Scale,
     h_scale: Scale,
+    sizes: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Keys begin with the matrix that they belong to. Values may be dense copies."""
+    """Keys begin with the matrix that they belong to. Values may be dense copies.
+
+    `sizes` is the shape that w2 must have, if that is settled.
+    """
     first, up = split_w1(w1)
     require_type("w1_bias", w1_bias, torch.Tensor, optional=True)
     require_type("w2_bias", w2_bias, torch.Tensor, optional=True)
+    given = _by_name(w1, w2, w1_bias, w2_bias)
+    parts = [(name, part) for name, each in given.items() for part in tensors_of(each, name)]
+    for name, part in parts:
+        require_own_values(name, part)
+    if any(is_costly(part) for _, part in parts):
+        _check_before_copying(given, sizes)
     return {
-        "w1": to_native(first, "w1"),
-        "w1_up": None if up is None else to_native(up, "w1"),
+        "w1": to_native(first),
+        "w1_up": None if up is None else to_native(up),
         "w1_bias": dense_or_none(w1_bias),
-        "w2": to_native(w2, "w2"),
+        "w2": to_native(w2),
         "w2_bias": dense_or_none(w2_bias),
         "x_scale": _static_scale("x_scale", x_scale),
         "h_scale": _static_scale("h_scale", h_scale),

@@ -35,6 +35,9 @@ tvm_ffi.register_error("OutOfMemoryError", torch.OutOfMemoryError)
 
 lib: Any = tvm_ffi.load_module(str(_PATH))
 
+# OpenMP's thread count is per thread. torch hands its own to a thread when it is first asked there.
+follow_torch_threads = torch.get_num_threads
+
 
 def to_device(index: int) -> torch.device:
     """The library names a device as Tensor.get_device() does: a GPU's index, or -1."""

@@ -1,4 +1,4 @@
-"""Quantised tensors and the quantisers."""
+"""Quantised tensors and the forms in which the library and operators take them."""
 
 import operator
 from dataclasses import KW_ONLY, dataclass, replace
@@ -6,11 +6,30 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import as_int, as_int_or_none, dense, dense_or_none, is_dense, require_type
-from moefuse._native import lib
+from moefuse._arguments import (
+    as_int,
+    as_int_or_none,
+    dense,
+    dense_or_none,
+    is_costly,
+    require_type,
+    trial_without_rows,
+    without_rows,
+)
+from moefuse._native import follow_torch_threads, lib
+from moefuse._ops import define_op, is_direct
+from moefuse._torch_internals import register_container
 
 _CODE_BITS: dict[str, int] = {str(name): bits for name, bits in lib.format_bits().items()}
 _PARTS = ("data", "scale", "tensor_scale", "zero_point")
+_TENSORS = (*_PARTS, "_history")
+_FP8_BLOCK = 128
+
+# How an operator takes a QuantizedTensor, or without a format a plain one.
+OPERANDS = (
+    "str? format, int row_offset, int column_offset, Tensor data, Tensor? scale, "
+    "Tensor? tensor_scale, Tensor? zero_point, Tensor? history"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +47,7 @@ class QuantizedTensor:
     tensor_scale: torch.Tensor | None = None
     zero_point: torch.Tensor | None = None
     block_offset: tuple[int, int] = (0, 0)
+    _history: torch.Tensor | None = None  # See history_of.
 
     def __post_init__(self) -> None:
         require_type("format", self.format, str)
@@ -65,9 +85,9 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, in float32 or bfloat16."""
-        out = torch.empty(self.shape, dtype=dtype, device=self.device)
-        lib.dequantize_into(out, to_native(self, "tensor"))
-        return out
+        if is_direct(tensors_of(self, "tensor")):
+            return _dequantize(self, dtype)
+        return _dequantize_op(dtype, *to_operands(self))
 
     def _parts(self) -> dict[str, torch.Tensor]:
         return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
@@ -76,14 +96,97 @@ class QuantizedTensor:
         return f"QuantizedTensor({self.format!r}, shape={list(self.shape)}, device='{self.device}')"
 
 
-def to_native(tensor: torch.Tensor | QuantizedTensor, name: str) -> Any:
+def tensors_of(tensor: torch.Tensor | QuantizedTensor, name: str) -> list[torch.Tensor]:
+    if isinstance(tensor, torch.Tensor):
+        return [tensor]
+    if not isinstance(tensor, QuantizedTensor):
+        raise TypeError(f"{name} must be a Tensor or QuantizedTensor, got {type(tensor).__name__}")
+    parts = (tensor.data, tensor.scale, tensor.tensor_scale, tensor.zero_point, tensor._history)
+    return [part for part in parts if part is not None]
+
+
+def to_native(tensor: torch.Tensor | QuantizedTensor) -> Any:
     """What the binding's to_quantized() reads. It may hold dense copies, so keep it alive."""
     if isinstance(tensor, torch.Tensor):
         return dense(tensor)
-    if not isinstance(tensor, QuantizedTensor):
-        raise TypeError(f"{name} must be a Tensor or QuantizedTensor, got {type(tensor).__name__}")
     parts = (dense_or_none(getattr(tensor, part)) for part in _PARTS[1:])
     return [tensor.format, dense(tensor.data), *parts, *map(operator.index, tensor.block_offset)]
+
+
+def to_operands(tensor: torch.Tensor | QuantizedTensor) -> tuple[Any, ...]:
+    if isinstance(tensor, torch.Tensor):
+        return None, 0, 0, tensor, None, None, None, None
+    return tensor.format, *tensor.block_offset, *(getattr(tensor, name) for name in _TENSORS)
+
+
+def from_operands(format: str | None, row: int, column: int, *tensors: Any) -> Any:
+    if format is None:
+        return tensors[0]
+    return _build(dict(zip(_PARTS, tensors[:-1], strict=True)), [format, row, column])
+
+
+def _build(tensors: dict[str, Any], rest: list[Any]) -> QuantizedTensor:
+    fields = {"format": rest[0], "block_offset": tuple(rest[1:]), **tensors}
+    if torch.compiler.is_dynamo_compiling():
+        return QuantizedTensor(**fields)
+    tensor = object.__new__(QuantizedTensor)  # torch also puts other things in the tensors' places.
+    vars(tensor).update(fields)
+    return tensor
+
+
+def _take_apart(tensor: QuantizedTensor) -> tuple[dict[str, Any], list[Any]]:
+    parts = {name: part for name in _TENSORS if (part := getattr(tensor, name)) is not None}
+    return parts, [tensor.format, *map(int, tensor.block_offset)]
+
+
+register_container(QuantizedTensor, _take_apart, _build)
+
+
+def emptied(name: str, tensor: Any) -> Any:
+    """`without_rows`, for a QuantizedTensor too."""
+    if isinstance(tensor, torch.Tensor):
+        return without_rows(name, tensor)
+    data, (row, column) = tensor.data, tensor.block_offset
+    fits = [data.shape[:-1]]
+    if tensor.format == "fp8_block" and data.ndim > 1:
+        fits.append((*data.shape[:-2], -(-(data.shape[-2] + row) // _FP8_BLOCK)))
+    parts = {}
+    for key, part in tensor._parts().items():
+        if is_costly(part) if key == "tensor_scale" else part.shape[:-1] not in fits:
+            raise ValueError(
+                f"{name}.{key} has shape {list(part.shape)}, "
+                f"which does not go with {name}.data's {list(data.shape)}"
+            )
+        parts[key] = part if key == "tensor_scale" else without_rows(f"{name}.{key}", part)
+    return replace(tensor, block_offset=(0, column), **parts)
+
+
+def check_parts(name: str, tensor: QuantizedTensor, dtype: torch.dtype = torch.float32) -> None:
+    """Refuses parts that do not go together, without copying them."""
+    empty = emptied(name, tensor)
+    with trial_without_rows(name, tensor.shape):
+        _dequantize(empty, dtype)
+
+
+def _dequantize(tensor: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    if any(map(is_costly, tensor._parts().values())):
+        check_parts("tensor", tensor, dtype)
+    out = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+    follow_torch_threads()
+    lib.dequantize_into(out, to_native(tensor))
+    return out
+
+
+def _fake_dequantize(dtype: torch.dtype, *operands: Any) -> torch.Tensor:
+    tensor = from_operands(*operands)
+    return tensor.data.new_empty(tensor.shape, dtype=dtype)
+
+
+_dequantize_op = define_op(
+    f"_dequantize(ScalarType dtype, {OPERANDS}) -> Tensor",
+    lambda dtype, *operands: _dequantize(from_operands(*operands), dtype),
+    _fake_dequantize,
+)
 
 
 def weight_format(name: str) -> str:
@@ -95,80 +198,3 @@ def bytes_per_element(format: str, columns: int, *, group_size: int | None = Non
     """The bytes of codes and block scales for each weight, in rows of `columns` weights."""
     sizes = as_int("columns", columns), as_int_or_none("group_size", group_size)
     return float(lib.format_bytes(format, *sizes))
-
-
-def _allocate(
-    format: str, layout: Any, device: torch.device, tensor_scale: float | torch.Tensor | None
-) -> QuantizedTensor:
-    data, scale, multipliers = (
-        part and torch.empty(tuple(part[1:]), dtype=getattr(torch, part[0]), device=device)
-        for part in layout
-    )
-    if tensor_scale is not None:
-        if multipliers is None:
-            raise ValueError(f"tensor_scale was given, but {format} has none")
-        given = torch.as_tensor(tensor_scale).detach().float().reshape(-1)
-        if given.numel() not in (1, multipliers.numel()):
-            raise ValueError(
-                f"tensor_scale has {given.numel()} values; expected {multipliers.numel()}"
-            )
-        if given.is_cpu:
-            lib.check_multipliers(given.contiguous())
-        if given.numel() == 1:
-            multipliers.fill_(given[0])  # Unlike a copy from the host, a graph can capture this.
-        else:
-            multipliers.copy_(given)
-    return QuantizedTensor(format, data, scale, tensor_scale=multipliers)
-
-
-def quantize(
-    tensor: torch.Tensor,
-    format: str,
-    *,
-    group_size: int | None = None,
-    tensor_scale: float | torch.Tensor | None = None,
-) -> QuantizedTensor:
-    """Quantises [N, K] or [E, N, K] weights on their device; the CPU and GPU give the same bits.
-
-    `group_size` is int4's: 32, 64 or 128 (the default). `tensor_scale` fixes the multiplier of
-    fp8_tensor and nvfp4, for all experts or for each, instead of taking it from the weights.
-    """
-    require_type("tensor", tensor, torch.Tensor)
-    require_type("format", format, str)
-    format = weight_format(format)
-    group_size = as_int_or_none("group_size", group_size)
-    tensor = tensor.detach()
-    given = tensor_scale is not None
-    # An expert's codes can be written alone if they fill a multiple of 16 bytes.
-    if tensor.ndim != 3 or is_dense(tensor) or tensor.shape[1:].numel() % 32 != 0:
-        tensor = dense(tensor)
-        layout = lib.weights_layout(tensor, format, group_size)
-        out = _allocate(format, layout, tensor.device, tensor_scale)
-        lib.quantize_weights(tensor, to_native(out, "out"), given)
-        return out
-
-    # Strided experts are copied one at a time, so that memory does not grow with their number.
-    one_expert = lib.weights_layout(dense(tensor[:1]), format, group_size)
-    layout = [part and [part[0], len(tensor), *part[2:]] for part in one_expert]
-    out = _allocate(format, layout, tensor.device, tensor_scale)
-    for expert, weights in enumerate(tensor):
-        parts = (out.data, out.scale, out.tensor_scale)
-        views = (None if part is None else part[expert] for part in parts)
-        lib.quantize_weights(dense(weights), [format, *views, None, 0, 0], given)
-    return out
-
-
-def quantize_activations(
-    x: torch.Tensor, act_format: str, *, tensor_scale: float | torch.Tensor | None = None
-) -> QuantizedTensor:
-    """Quantises x [..., H] exactly as a layer of that `act_format` does, and can stand in for it.
-
-    `tensor_scale` is the static multiplier of fp8_tensor and nvfp4. Without it, the multiplier
-    comes from the largest magnitude in all of x, so a token's codes depend on its neighbours.
-    """
-    require_type("x", x, torch.Tensor)
-    require_type("act_format", act_format, str)
-    x = dense(x)
-    out = _allocate(act_format, lib.activations_layout(x, act_format), x.device, tensor_scale)
-    lib.quantize_tokens(x, to_native(out, "out"), tensor_scale is not None)
-    return out

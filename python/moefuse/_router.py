@@ -7,17 +7,43 @@ from typing import Any
 
 import torch
 
-from moefuse._arguments import MAX_EXPERTS, check_readable, dense, dense_or_none, require_type
-from moefuse._native import lib
-from moefuse._ops import is_tracing, route
+from moefuse._arguments import (
+    MAX_EXPERTS,
+    check_readable,
+    dense,
+    dense_or_none,
+    is_costly,
+    require_own_values,
+    require_type,
+    trial_without_rows,
+    without_rows,
+)
+from moefuse._native import follow_torch_threads, lib
+from moefuse._ops import define_op, forbid_backward, history_of, is_direct
+from moefuse._torch_internals import is_recording, is_tracing, is_wrapper, register_container
 
 _MAX_RANK = 4  # Of the library's tensors.
+_ROUTES_PARTS = ("_ids", "_weights", "_history")
+
+
+def _copy_bits(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.view(dtype).clone()
+
+
+_copy_bits_op = define_op(
+    "_copy_bits(Tensor tensor, ScalarType dtype) -> Tensor", _copy_bits, _copy_bits
+)
+
+
+def _same_bits(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Neither jit.trace nor vmap can take a view in another dtype."""
+    return _copy_bits_op(tensor, dtype) if is_recording() else tensor.view(dtype)
 
 
 class Routes:
     """Global expert ids [T, k] (int32 or int64, -1 for an empty slot) and final weights [T, k]."""
 
-    __slots__ = ("_ids", "_weights")
+    _history: torch.Tensor | None = None  # Of packed weights: see history_of.
 
     def __init__(self, ids: torch.Tensor, weights: torch.Tensor) -> None:
         require_type("ids", ids, torch.Tensor)
@@ -42,7 +68,8 @@ class Routes:
     @property
     def weights(self) -> torch.Tensor:
         if self._weights is None:
-            return self._ids.to(torch.int16).view(torch.bfloat16)
+            weights = _same_bits(self._ids.to(torch.int16), torch.bfloat16)
+            return weights if self._history is None else forbid_backward(weights, self._history)
         return self._weights
 
     def packed(self) -> torch.Tensor:
@@ -66,7 +93,7 @@ class Routes:
         if weights.device != ids.device:
             raise ValueError(f"weights is on {weights.device}, but ids is on {ids.device}")
         ids = ids.masked_fill((ids < -MAX_EXPERTS) | (ids >= MAX_EXPERTS), -MAX_EXPERTS)
-        bits = weights.to(torch.bfloat16).view(torch.int16).to(torch.int32)
+        bits = _same_bits(weights.to(torch.bfloat16), torch.int16).to(torch.int32)
         return ids.to(torch.int32) << 16 | bits & 0xFFFF
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -101,7 +128,9 @@ class Router:
         require_type("renormalize", self.renormalize, bool, optional=True)
         require_type("bias", self.bias, torch.Tensor, optional=True)
         require_type("table", self.table, torch.Tensor, optional=True)
-        lib.validate_router(router_to_native(self))
+        tensors = (each for each in (self.bias, self.table) if each is not None)
+        if not is_tracing() and not any(map(is_wrapper, tensors)):  # Or else the operator does.
+            lib.validate_router(router_to_native(self))
 
     def to(self, device: torch.device | str | int) -> "Router":
         """The same router, with its bias and table on `device`."""
@@ -121,27 +150,46 @@ class Router:
         """
         require_type("logits", logits, torch.Tensor)
         require_type("input_ids", input_ids, torch.Tensor, optional=True)
-        if is_tracing():
-            options = (self.bias, self.n_group, self.topk_group, self.scale, self.renormalize)
-            routes = Routes(
-                *route(logits, input_ids, self.method, self.top_k, *options, self.table)
+        bias = self.bias
+        if bias is not None and bias.requires_grad:
+            bias = bias.detach()  # It only affects the choice, which has no derivative.
+        if is_direct((logits, input_ids, bias, self.table)):
+            return self._run(logits, input_ids, packed)
+        scale = None if self.scale is None else float(self.scale)
+        options = (bias, self.n_group, self.topk_group, scale, self.renormalize, self.table)
+        routes = Routes(*_route(logits, input_ids, self.method, self.top_k, *options))
+        if not packed:
+            return routes
+        result = Routes.from_packed(routes.packed())
+        result._history = history_of(logits)
+        return result
+
+    def _run(self, logits: torch.Tensor, input_ids: torch.Tensor | None, packed: bool) -> Routes:
+        costly = is_costly(logits) or is_costly(input_ids)
+        leading = logits.shape[:-1]
+        if (
+            input_ids is not None
+            and (costly or logits.ndim > _MAX_RANK)
+            and input_ids.shape != leading
+        ):
+            raise ValueError(
+                f"input_ids has shape {list(input_ids.shape)}; it must be {list(leading)}"
             )
-            return Routes.from_packed(routes.packed()) if packed else routes
+        if costly:
+            empty = without_rows("logits", logits)
+            empty_ids = None if input_ids is None else input_ids.new_empty(empty.shape[:-1])
+            with trial_without_rows("logits", logits.shape):
+                self._run(empty, empty_ids, packed)
         if logits.ndim > _MAX_RANK:
-            leading = logits.shape[:-1]
-            if input_ids is not None:
-                if input_ids.shape != leading:
-                    raise ValueError(
-                        f"input_ids has shape {list(input_ids.shape)}; it must be {list(leading)}"
-                    )
-                input_ids = input_ids.flatten()
-            flat = self(logits.flatten(0, -2), input_ids, packed=packed)
+            flat_ids = None if input_ids is None else input_ids.flatten()
+            flat = self._run(logits.flatten(0, -2), flat_ids, packed)
             if packed:
                 return Routes.from_packed(flat.packed().unflatten(0, leading))
             return Routes(flat.ids.unflatten(0, leading), flat.weights.unflatten(0, leading))
-        ids = torch.empty((*logits.shape[:-1], self.top_k), dtype=torch.int32, device=logits.device)
+        ids = torch.empty((*leading, self.top_k), dtype=torch.int32, device=logits.device)
         weights = None if packed else torch.empty_like(ids, dtype=torch.float32)
         fields = router_to_native(self)
+        follow_torch_threads()
         try:
             lib.route_logits(dense(logits), fields, ids, weights, dense_or_none(input_ids))
         except (RuntimeError, BufferError):
@@ -152,18 +200,69 @@ class Router:
 
 def router_to_native(router: Router) -> list[Any]:
     """What the binding's to_router() reads. It may hold dense copies, so keep it alive."""
+    bias, table = router.bias, router.table
+    require_own_values("bias", bias)
+    require_own_values("table", table)
+    if bias is not None and is_costly(bias):
+        raise ValueError(
+            f"bias has shape {list(bias.shape)}; it must have one value for each expert"
+        )
+    if table is not None and is_costly(table):
+        with trial_without_rows("table", table.shape):
+            replace(router, table=without_rows("table", table))
     return [
         router.method,
         router.top_k,
-        dense_or_none(router.bias),
+        dense_or_none(bias),
         router.n_group,
         router.topk_group,
         None if router.scale is None else float(router.scale),
         router.renormalize,
-        dense_or_none(router.table),
+        dense_or_none(table),
     ]
 
 
 def routes_to_native(routes: Routes) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The ids and weights as they are stored: the packed form has no weights."""
+    if routes._history is not None:
+        return routes.ids, routes.weights
     return routes._ids, routes._weights
+
+
+def _routes_from(tensors: dict[str, Any], _: None) -> Routes:
+    routes = object.__new__(Routes)  # torch also puts other things in the tensors' places.
+    for name in _ROUTES_PARTS:
+        setattr(routes, name, tensors.get(name))
+    return routes
+
+
+def _parts_of(routes: Routes) -> tuple[dict[str, Any], None]:
+    parts = {name: getattr(routes, name) for name in _ROUTES_PARTS}
+    return {name: part for name, part in parts.items() if part is not None}, None
+
+
+register_container(Routes, _parts_of, _routes_from)
+
+
+def _run_route(
+    logits: torch.Tensor, input_ids: torch.Tensor | None, method: str, top_k: int, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    names = ("bias", "n_group", "topk_group", "scale", "renormalize", "table")
+    router = Router(method, top_k, **dict(zip(names, rest, strict=True)))
+    routes = router._run(logits, input_ids, packed=False)
+    return routes.ids, routes.weights
+
+
+def _fake_route(
+    logits: torch.Tensor, input_ids: torch.Tensor | None, method: str, top_k: int, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+_route = define_op(
+    "route(Tensor logits, Tensor? input_ids, str method, int top_k, Tensor? bias, int? n_group, "
+    "int? topk_group, float? scale, bool? renormalize, Tensor? table) -> (Tensor, Tensor)",
+    _run_route,
+    _fake_route,
+)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moefuse._quantized import QuantizedTensor, quantize
+from moefuse._quantized import QuantizedTensor
+from moefuse._quantizers import quantize
 from moefuse.checkpoints._files import Files
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

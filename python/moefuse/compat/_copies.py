@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from moefuse._activation import Activation, activation_to_native
-from moefuse._arguments import require_type
+from moefuse._arguments import check_stack_limits, is_costly, require_own_values, require_type
 from moefuse._layer import MoE
+from moefuse._ops import refuse_recording
 from moefuse._quantized import QuantizedTensor
 from moefuse._router import Routes
 from moefuse.compat._checks import as_bytes
@@ -79,8 +80,14 @@ class Copy:
         self, convert: Convert, options: Any, weights: Tensors, constants: Tensors, stamps: Stamps
     ) -> None:
         """Converts the tensors: in place if it can, so that captured graphs follow."""
-        own = {name: tensor.detach().clone() for name, tensor in constants.items()}
-        arguments = convert(options, {name: w.detach() for name, w in weights.items()} | own)
+        given = {name: tensor.detach() for name, tensor in {**weights, **constants}.items()}
+        for name, tensor in given.items():
+            if is_costly(tensor) and (tensor.ndim > 2 or name in constants):  # Scales may be flat.
+                check_stack_limits(name, tensor.shape)
+        if any(map(is_costly, constants.values())):
+            MoE(**convert(options, given))  # Refuses wrong ones before they are cloned.
+        own = {name: given[name].clone() for name in constants}
+        arguments = convert(options, given | own)
         identity = (_settings(arguments), [tensor.data_ptr() for tensor in weights.values()])
         if identity == self._identity and all(
             new.place == self.stamps[name].place for name, new in stamps.items()
@@ -106,6 +113,10 @@ class Copy:
     ) -> torch.Tensor:
         """Calls the layer, for a result in `dtype` whatever x's is."""
         require_type("output", out, torch.Tensor, optional=True)
+        if x.shape[-1] != (hidden := self.layer.hidden_size):  # Before x is converted.
+            raise ValueError(
+                f"x has rows of {x.shape[-1]} elements; the layer's hidden size is {hidden}"
+            )
         if out is None:
             out = torch.empty(x.shape, dtype=dtype, device=self.layer.device)
         elif out.dtype != dtype:
@@ -128,11 +139,13 @@ def copy_of(
     constants: Mapping[str, torch.Tensor | None],
 ) -> Copy:
     """The up-to-date layer for these arguments. It lives until one of `weights` is freed."""
+    refuse_recording("a function that takes the weights in every call")
     given = {name: tensor for name, tensor in constants.items() if tensor is not None}
     tensors = {**weights, **given}
     device = None
     for name, tensor in tensors.items():
         require_type(name, tensor, torch.Tensor)
+        require_own_values(name, tensor)
         device = device or tensor.device
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but the weights are on {device}")
@@ -159,4 +172,5 @@ def copy_of(
                     watch_from_now(tensor)
             copy.stamps = stamps
             _copies[key] = copy
+    copy.layer._runner.is_trainable = any(tensor.requires_grad for tensor in tensors.values())
     return copy

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+from moefuse._torch_internals import is_external, is_marked, lazy_clone, version_of
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class _Watch:
 
     marked: bool = False
     accesses: int = 0
+    waits_when_freed: bool = False
 
 
 _watches: weakref.WeakKeyDictionary[torch.UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
@@ -35,20 +36,37 @@ class Stamp(NamedTuple):
 def stamp(tensor: torch.Tensor) -> Stamp:
     storage = tensor.untyped_storage()
     watch = _watches.get(storage) or _watches.setdefault(storage, _Watch())
-    if watch.marked and not _is_marked(tensor):
+    if watch.marked and not is_marked(tensor):
         watch.marked = False
         watch.accesses += 1
     place = (watch, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    return Stamp(place, 0 if tensor.is_inference() else tensor._version, watch.accesses)
+    return Stamp(place, version_of(tensor), watch.accesses)
+
+
+def _wait_for(device: torch.device) -> None:
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize(device)
+
+
+def _outlast_current_stream(tensor: torch.Tensor) -> None:
+    """Does the caller's record_stream, which the allocator overlooks once the storage is marked."""
+    stream = torch.cuda.current_stream(tensor.device)
+    storage = tensor.untyped_storage()
+    if not is_external(stream):
+        tensor.record_stream(stream)
+    elif not _watches[storage].waits_when_freed:
+        # The allocator would abort the process if a recorded stream were gone by then.
+        _watches[storage].waits_when_freed = True
+        weakref.finalize(storage, _wait_for, tensor.device).atexit = False
 
 
 def watch_from_now(tensor: torch.Tensor) -> None:
     """Later stamps show the accesses after this call, and not those since the last stamp."""
     tensor = tensor.detach()
-    if tensor.is_cuda:  # The allocator overlooks this request once the storage is marked.
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    if tensor.is_cuda:
+        _outlast_current_stream(tensor)
     try:
-        torch._lazy_clone(tensor)
+        lazy_clone(tensor)
     except RuntimeError:  # Memory that torch does not own has only the version counter.
         return
     _watches[tensor.untyped_storage()].marked = True

@@ -5,7 +5,9 @@
 
 import torch
 
-from moefuse._quantized import QuantizedTensor, quantize, quantize_activations
+from moefuse._arguments import is_costly, trial_without_rows, without_rows
+from moefuse._quantized import QuantizedTensor
+from moefuse._quantizers import quantize, quantize_activations
 from moefuse.compat._checks import (
     E2M1_DTYPES,
     E4M3,
@@ -50,6 +52,9 @@ def _quantize(
     typed("the input", x, *HALVES, torch.float32)
     # Unlike quantize_activations, this does not round FP16 values to BF16 first.
     quantizer = quantize_activations if x.dtype == torch.bfloat16 else quantize
+    if is_costly(x):  # reshape may copy it.
+        with trial_without_rows("the input", x.shape):
+            _quantize(without_rows("the input", x), format, SfLayout.layout_linear, multiplier)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     codes, scales = codes_and_scales(quantizer(rows, format, tensor_scale=multiplier))
     return codes.view(*x.shape[:-1], codes.shape[-1]), swizzle(as_bytes(scales), layout)

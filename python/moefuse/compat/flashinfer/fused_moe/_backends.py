@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse._arguments import require_type
-from moefuse._quantized import quantize, quantize_activations
+from moefuse._quantizers import quantize, quantize_activations
 from moefuse.compat._checks import E4M3, ranked, shaped, typed
 from moefuse.compat.flashinfer._layouts import (
     interleave_moe_scales_for_sm90_mixed_gemm,

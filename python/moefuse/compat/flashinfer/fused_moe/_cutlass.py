@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moefuse._arguments import as_int, require_type
 from moefuse._layer import MoE
-from moefuse._quantized import QuantizedTensor, quantize
+from moefuse._quantized import QuantizedTensor
+from moefuse._quantizers import quantize
 from moefuse.compat._checks import (
     E2M1_DTYPES,
     E4M3,

@@ -46,7 +46,7 @@ class Options(NamedTuple):
 def _codes(name: str, stored: torch.Tensor, format: str) -> torch.Tensor:
     ranked(name, stored, "experts", "rows", "columns")
     if format == "bf16":
-        return typed(name, stored, *HALVES).bfloat16()
+        return typed(name, stored, *HALVES)
     if "fp8" in format:
         return typed(name, stored, E4M3)
     return as_bytes(typed(name, stored, torch.uint8, torch.int64, torch.float4_e2m1fn_x2))
@@ -102,6 +102,8 @@ def convert(options: Options, tensors: Tensors) -> dict[str, Any]:
     rows = intermediate * (2 if options.activation.is_gated else 1)
     packing = intermediate // max(codes[1].shape[2], 1)
     shaped("fc1_expert_weights", codes[0], experts, rows, hidden // max(packing, 1))
+    if format == "bf16":
+        codes = [each.bfloat16() for each in codes]
 
     def scalars(role: str) -> torch.Tensor:
         return scale_per_expert(names[role], tensors.get(names[role]), experts)
