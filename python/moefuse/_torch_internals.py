@@ -13,6 +13,10 @@ _C: Any = torch._C
 is_marked = _C._is_cow_tensor
 lazy_clone = torch._lazy_clone
 
+# What the benchmark measures a device's ceilings with.
+has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported
+scaled_mm = torch._scaled_mm
+
 count_write = _C._increment_version  # Of each tensor in a tuple; autograd notices it.
 below_autograd = _C._AutoDispatchBelowAutograd
 without_dispatch_modes = _python_dispatch._disable_current_modes

@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 
 import moefuse as mf
+from moefuse._torch_internals import has_avx512_bf16, scaled_mm
 from moefuse.bench._problem import Batch
 from moefuse.bench._timing import Effort, Round
 
@@ -83,7 +84,7 @@ def _cpu_ceilings(device: torch.device) -> Ceilings:
     read = max(_tera_rate(memory.nbytes, memory.sum, device, effort) for _ in range(trials))
     # Without BF16 instructions, a kernel widens its operands and multiplies in FP32.
     matrices = [torch.randn(1024, 1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    if not torch.cpu._is_avx512_bf16_supported():
+    if not has_avx512_bf16():
         matrices.pop()
     products = [partial(torch.mm, matrix, matrix.T) for matrix in matrices]
     dense = max(_tera_rate(2 * 1024**3, step, device, effort) for step in trials * products)
@@ -106,7 +107,7 @@ def _gpu_ceilings(device: torch.device) -> Ceilings:
         one = torch.ones((), device=device)
 
         def multiply() -> torch.Tensor:
-            return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+            return scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
 
         fp8 = _tera_rate(2 * size**3, multiply, device, _SUSTAINED)
     return Ceilings(read, bf16, fp8, _GPU_LAUNCH_US)
