@@ -51,6 +51,46 @@ def test_every_expert_is_checked(tmp_path, broken):
     assert status == (0 if broken is None else 1)
 
 
+@pytest.mark.parametrize("lost", [0.05, 0.5])
+@pytest.mark.parametrize("where", ["end", "middle"])
+def test_a_shard_with_a_stretch_of_zeros_fails(tmp_path, capsys, where, lost):
+    """As a download leaves a file whose room it reserved first."""
+    path = random_fp8_draft(128, 128, 8).save(tmp_path) / "model.safetensors"
+    data = bytearray(path.read_bytes())
+    size = int(lost * len(data))
+    start = len(data) - size if where == "end" else len(data) // 3
+    data[start : start + size] = bytes(size)
+    path.write_bytes(data)
+    assert main(["check", str(tmp_path), "--device", "cpu"]) == 1
+    assert re.search(r"model\.safetensors: \S+experts\.\d.* zero bytes", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["gate.weight", "experts.1.down_proj.weight_scale_inv"])
+def test_a_router_or_scales_of_zeros_fail(tmp_path, capsys, name):
+    source = random_fp8_draft(128, 128, 4)
+    source.tensors[f"model.layers.0.mlp.{name}"].zero_()
+    assert main(["check", str(source.save(tmp_path)), "--device", "cpu"]) == 1
+    assert f"{name} has a long run of zero bytes" in capsys.readouterr().out
+
+
+@every_sample
+def test_zeroed_codes_fail_in_every_dialect(samples, tmp_path, capsys, folder):
+    source = samples.draft(folder)
+    names = [name for name in source.tensors if re.search(r"experts\.|put_linear", name)]
+    name = max(names, key=lambda name: ("shared" not in name, source.tensors[name].nbytes, name))
+    tensor = source.tensors[name].view(torch.uint8)
+    (tensor[-1] if tensor.dim() > 2 else tensor).zero_()
+    assert main(["check", str(source.save(tmp_path)), "--device", "cpu"]) == 1
+    assert name in capsys.readouterr().out
+
+
+def test_a_few_rows_of_zeros_pass(tmp_path):
+    """Real models have dead and padded rows."""
+    source = random_fp8_draft(128, 128, 4)
+    source.tensors["model.layers.0.mlp.experts.3.up_proj.weight"].view(torch.uint8)[-12:] = 0
+    assert main(["check", str(source.save(tmp_path)), "--device", "cpu"]) == 0
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("name", ["gate.weight", "gate.e_score_correction_bias"])
 def test_the_router_must_be_finite(samples, tmp_path, capsys, name, value):

@@ -1,5 +1,6 @@
 """Compares a loaded block with plain FP32 torch on the dequantised, stored weights."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,11 @@ from moefuse._router import Routes
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._checkpoint import Expert, StoredBlock
 from moefuse.checkpoints._matrix import Matrix
+
+# Tensors that may well be all zeros.
+_MAY_BE_ZERO = re.compile(r".*(bias|qzeros|zero_point|g_idx)")
+# A run of zero bytes is suspect from an eighth of a tensor on, within these bounds.
+_SHORTEST_RUN, _LONGEST_RUN = 256, 4 << 20
 
 
 def _project(matrix: Matrix, x: torch.Tensor, to_fp8: bool = False) -> torch.Tensor:
@@ -57,6 +63,32 @@ def _reference(stored: StoredBlock, block: Block, x: torch.Tensor, routes: Route
     return y
 
 
+def _has_blank_run(tensor: torch.Tensor) -> bool:
+    data = tensor.reshape(-1).view(torch.uint8)
+    run = min(max(len(data) // 8, _SHORTEST_RUN), _LONGEST_RUN, len(data))
+    return not (data.unfold(0, run, run).amax(1).all() and data[-run:].any())
+
+
+def blank_tensors(stored: StoredBlock) -> list[str]:
+    """The weights and scales with a long run of zero bytes, as a broken download leaves them.
+
+    The layer and the reference would agree on those. It takes the bytes to find them, because in
+    INT4 they do not decode to zeros.
+    """
+    files, found = stored.checkpoint.files, []
+    stacks = tuple(stored.prefix + name for name in stored.checkpoint.family.stacked)
+    for name in files.names(stored.prefix):
+        if _MAY_BE_ZERO.fullmatch(name):
+            continue
+        tensor = files.tensor(name)
+        if name.startswith(stacks) and tensor.dim() > 1:
+            blank = (index for index, part in enumerate(tensor) if _has_blank_run(part))
+            found += [f"{files.where(name)}[{index}]" for index in blank]
+        elif _has_blank_run(tensor):
+            found.append(files.where(name))
+    return found
+
+
 def router_is_finite(block: Block) -> bool:
     """A router passes over an expert whose score is NaN, so no output would show it."""
     logits = block.router_logits(torch.ones(block.hidden_size, device=block.device))
@@ -79,7 +111,8 @@ def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
     weights = torch.ones_like(ids, dtype=torch.float32)
 
     routes = Routes(torch.cat([chosen.ids, ids]), torch.cat([chosen.weights, weights]))
-    expected = _reference(stored, block, x.float(), routes)
+    with torch.autocast(device.type, enabled=False):
+        expected = _reference(stored, block, x.float(), routes)
     stored.checkpoint.files.close()
     got = torch.cat([block(x[:tokens]), block._forward(x[tokens:], Routes(ids, weights))])
     errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)

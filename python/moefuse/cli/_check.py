@@ -9,7 +9,7 @@ from rich.table import Table
 
 from moefuse._devices import devices
 from moefuse.checkpoints._block import Block, Options, usable_device
-from moefuse.checkpoints._check import router_is_finite, worst_row_error
+from moefuse.checkpoints._check import blank_tensors, router_is_finite, worst_row_error
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 
 # For the worst row: BF16 activations, FP8 ones and FP4 ones.
@@ -54,13 +54,20 @@ def run(args: argparse.Namespace) -> int:
         block = Block(stored, options, device)
         assert block.experts is not None and block.formats is not None  # One rank holds them all.
         act_format, backend = block.experts.act_format, block.experts.backend
+        if blank := blank_tensors(stored):
+            others = f", as do {len(blank) - 1} more" if blank[1:] else ""
+            notes.append(
+                f"layer {stored.layer}: {blank[0]} has a long run of zero bytes{others}; "
+                "download the file again"
+            )
         if router_is_finite(block):
             error = worst_row_error(stored, block, args.tokens)
         else:
             error = math.nan
             notes.append(f"layer {stored.layer}: a weight or bias of the router is not finite")
         limit = _LIMITS.get(act_format, _FP8_LIMIT)
-        failures += not error <= limit
+        passed = error <= limit and not blank
+        failures += not passed
         total += block.nbytes
         table.add_row(
             str(stored.layer),
@@ -69,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             _size(block.nbytes),
             f"{error:.2%}",
             f"{limit:.1%}",
-            "ok" if error <= limit else "[red]FAILED",
+            "ok" if passed else "[red]FAILED",
         )
         del block  # Before the next is loaded.
 
