@@ -251,12 +251,12 @@ def test_the_benchmarks_file_past_a_limit(memory_cap, tmp_path, capsys, flag, wr
     [
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is .* the limit is 4096"),
         ({"layers_block_type": ["moe"] * 4097}, "at most 4096"),
-        ({"layers_block_type": 3}, "must be a list"),
+        ({"layers_block_type": 3}, "is 3, not a list"),
         ({"num_experts": 10**9}, "num_experts is .* the limit is 32768"),
         ({"hidden_size": 10**12}, "hidden_size is .* the limit is 16777216"),
         ({"moe_intermediate_size": 10**12}, "moe_intermediate_size is .* the limit is 16777216"),
         ({"num_experts_per_tok": 10**6}, "top_k is 1000000"),
-        ({"text_config": [1]}, "text_config is not a JSON object"),
+        ({"text_config": [1]}, "text_config is .*, not a JSON object"),
         ({"rope_theta": {"__float__": []}}, "is not valid JSON"),
         # Within the limits, and far more than the tensors hold.
         ({"num_experts": 2**15}, "shape|missing"),

@@ -1,7 +1,6 @@
 """Whole transformers models, through from_pretrained and through experts_implementation."""
 
 import copy
-import gc
 import os
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from checkpoint_tools import (
     random_model,
     relative_error,
 )
-from moefuse.integrations import _experts_hook
 from samples import every_sample
 
 pytest.importorskip("transformers")
@@ -201,7 +199,6 @@ def test_experts_implementation_follows_the_weights(tmp_path):
 
     stock = random_model("olmoe", **MODELS["olmoe"])
     stock.save_pretrained(tmp_path)
-    gc.collect()
     model = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moefuse")
     assert generation_error(model, stock) < 0.01
     with pytest.raises(NotImplementedError, match="inference"):
@@ -211,9 +208,6 @@ def test_experts_implementation_follows_the_weights(tmp_path):
     model.load_state_dict(stock.state_dict())
     for each in (model, copy.deepcopy(model)):
         assert relative_error(each(IDS).logits, stock(IDS).logits) < 0.01
-    del model, each
-    gc.collect()
-    assert not _experts_hook._prepared
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "mixtral"])

@@ -141,7 +141,7 @@ class _Builder:
 
 
 class _Linear(torch.nn.Module):
-    """A small projection beside the experts, computed in its input's dtype."""
+    """A small projection beside the experts, computed in its input's dtype even under autocast."""
 
     def __init__(
         self, matrix: Matrix, dtype: torch.dtype, device: torch.device, with_bias: bool = True
@@ -153,7 +153,8 @@ class _Linear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x, self.weight.to(x.dtype), bias)
 
 
 class Block(torch.nn.Module):

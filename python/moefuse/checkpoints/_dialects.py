@@ -4,7 +4,7 @@ Each is a function that checks the config's settings and returns a reader for on
 config names the dialect; within it, a projection's own tensors decide its format.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from moefuse.checkpoints import _int4
-from moefuse.checkpoints._files import Files, Json
 from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored, dtype_name
+from moefuse.checkpoints._settings import Settings
 
 Reader = Callable[[Stored], Matrix]
 
@@ -21,24 +21,29 @@ _BYTES = (torch.uint8,)
 _E4M3 = (torch.float8_e4m3fn,)
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 _FP8_BLOCK = 128
-_SIDE_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
+# The weight format that each value of a setting stands for.
+_MODELOPT_ALGORITHMS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8_tensor"}
+_FP4_PACKINGS = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
+_FP8_STRATEGIES = {"tensor": "fp8_tensor", "channel": "fp8_channel", "block": "fp8_block"}
 # The key-value cache stays in the model's dtype, so it needs no scales.
 _CACHE_SCALES = ("k_scale", "v_scale", "k_bias", "v_bias", "output_scale")
 
 
-def _require(name: str, value: Any, allowed: Collection[Any]) -> None:
-    if value not in allowed:
-        known = ", ".join(repr(item) for item in allowed if item is not None)
-        raise NotImplementedError(f"{name} is {value!r}; supported: {known}")
+def _refuse_if(found: Any, settings: Settings, key: str, meaning: str) -> None:
+    if found:
+        raise NotImplementedError(f"{settings.describe(key)}: {meaning} are not supported")
 
 
-def _refuse_if(setting: Any, name: str, meaning: str) -> None:
-    if setting:
-        raise NotImplementedError(f"{name} is set: {meaning} are not supported")
+def _bits(settings: Settings) -> str:
+    return settings.first("bits", "w_bit")
+
+
+def _group_size(settings: Settings, default: int = 128) -> int:
+    return int(settings.get(settings.first("group_size", "q_group_size"), int) or default)
+
+
+def _number_kind(weights: Settings) -> str:
+    return f"{weights.get('type', str)}{weights.get('num_bits', int)}"
 
 
 def _input_scale(stored: Stored) -> float | None:
@@ -82,7 +87,7 @@ def read_nvfp4(stored: Stored, role: str, multiplier: float, input_scale: float 
     )
 
 
-def _unquantized(settings: Json) -> Reader:
+def _unquantized(settings: Settings) -> Reader:
     def read(stored: Stored) -> Matrix:
         dtype = dtype_name(stored.peek("weight").dtype)
         raise stored.unsupported("weight", f"is {dtype}, but the config names no quantisation")
@@ -90,7 +95,7 @@ def _unquantized(settings: Json) -> Reader:
     return read
 
 
-def _gpt_oss(settings: Json) -> Reader:
+def _gpt_oss(settings: Settings) -> Reader:
     def read(stored: Stored) -> Matrix:
         rows, groups = stored.shape[0], stored.groups(32)
         data = stored.take("blocks", _BYTES, rows, groups, 16).flatten(1)
@@ -100,9 +105,9 @@ def _gpt_oss(settings: Json) -> Reader:
     return read
 
 
-def _fp8(settings: Json) -> Reader:
-    _require("weight_block_size", settings.get("weight_block_size"), (None, [128, 128]))
-    _require("fmt", settings.get("fmt"), (None, "e4m3"))
+def _fp8(settings: Settings) -> Reader:
+    settings.choice("weight_block_size", (None, [128, 128]))
+    settings.choice("fmt", (None, "e4m3"))
 
     def read(stored: Stored) -> Matrix:
         # Whatever its name suggests, scale_inv multiplies.
@@ -112,32 +117,33 @@ def _fp8(settings: Json) -> Reader:
     return read
 
 
-def _compressed_tensors(settings: Json) -> Reader:
-    _refuse_if(settings.get("transform_config"), "transform_config", "rotated weights")
-    sparsity = settings.get("sparsity_config") or {}
-    _require("sparsity_config.format", sparsity.get("format"), (None, "dense"))
-    formats = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized")
+def _compressed_tensors(settings: Settings) -> Reader:
+    _refuse_if(
+        settings.section("transform_config"), settings, "transform_config", "rotated weights"
+    )
+    settings.section("sparsity_config").choice("format", (None, "dense"))
+    formats = ("pack-quantized", *_FP4_PACKINGS, "float-quantized", "naive-quantized")
     group_sizes = set()
     asymmetric = True  # Whether every INT4 projection needs zero points.
-    for name, group in (settings.get("config_groups") or {}).items():
-        weights = group.get("weights")
+    for group in settings.sections("config_groups"):
+        weights = group.section("weights")
         if not weights:
             continue
-        format = group.get("format") or settings.get("format")
-        _require(f"{name}.format", format, (*formats, "naive-quantized", "mixed-precision"))
-        _refuse_if(
-            weights.get("actorder") in ("group", "dynamic", True),
-            f"{name}.weights.actorder",
-            "act-order weights",
-        )
-        kind = f"{weights.get('type')}{weights.get('num_bits')}"
-        _require(f"{name}.weights", kind, ("int4", "float4", "float8"))
-        _require(f"{name}.block_structure", weights.get("block_structure"), (None, [128, 128]))
+        owner = group if group.get("format", str) else settings
+        owner.choice("format", (*formats, "mixed-precision"))
+        shuffled = weights.get("actorder", str, bool) in ("group", "dynamic", True)
+        _refuse_if(shuffled, weights, "actorder", "act-order weights")
+        weights.choice("block_structure", (None, [128, 128]))
+        kind = _number_kind(weights)
         if kind == "float8":
-            _require(f"{name}.strategy", weights.get("strategy"), ("tensor", "channel", "block"))
+            weights.choice("strategy", _FP8_STRATEGIES)
         elif kind == "int4":
-            group_sizes.add(weights.get("group_size") or -1)
-            asymmetric &= not weights.get("symmetric", True)
+            group_sizes.add(_group_size(weights, -1))
+            asymmetric &= not weights.get("symmetric", bool, default=True)
+        elif kind != "float4":
+            raise NotImplementedError(
+                f"{group.file}: {group.prefix}weights is {kind!r}; supported: int4, float4, float8"
+            )
 
     def read(stored: Stored) -> Matrix:
         if "weight" in stored:
@@ -155,11 +161,10 @@ def _compressed_tensors(settings: Json) -> Reader:
     return read
 
 
-def _modelopt(settings: Json) -> Reader:
-    algorithms = ("NVFP4", "W4A16_NVFP4", "FP8")
-    _require("quant_algo", settings.get("quant_algo"), (*algorithms, "MIXED_PRECISION"))
-    for name, layer in (settings.get("quantized_layers") or {}).items():
-        _require(f"quant_algo of {name}", layer.get("quant_algo"), algorithms)
+def _modelopt(settings: Settings) -> Reader:
+    settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "MIXED_PRECISION"))
+    for layer in settings.sections("quantized_layers"):
+        layer.choice("quant_algo", _MODELOPT_ALGORITHMS)
 
     def read(stored: Stored) -> Matrix:
         if stored.peek("weight").dtype in _E4M3:
@@ -170,49 +175,56 @@ def _modelopt(settings: Json) -> Reader:
     return read
 
 
-def _quark(settings: Json) -> Reader:
-    export = settings.get("export") or {}
-    _require("export.weight_format", export.get("weight_format"), ("real_quantized",))
-    algorithms = str(settings.get("algo_config")).lower()
-    _refuse_if("rotation" in algorithms or "quarot" in algorithms, "algo_config", "rotated weights")
-    schemes = {
-        "global_quant_config": settings.get("global_quant_config"),
-        **(settings.get("layer_quant_config") or {}),
-        **(settings.get("layer_type_quant_config") or {}),
-    }
-    for name, scheme in schemes.items():
-        weight = (scheme or {}).get("weight")
-        if not isinstance(weight, dict):
-            raise NotImplementedError(f"{name}.weight is {weight!r}; supported: MXFP4")
+def _quark(settings: Settings) -> Reader:
+    settings.section("export").choice("weight_format", ("real_quantized",))
+    algorithms = str(settings.get("algo_config", list, dict)).lower()
+    rotated = "rotation" in algorithms or "quarot" in algorithms
+    _refuse_if(rotated, settings, "algo_config", "rotated weights")
+    for scheme in (
+        settings.section("global_quant_config"),
+        *settings.sections("layer_quant_config"),
+        *settings.sections("layer_type_quant_config"),
+    ):
+        if not isinstance(scheme.get("weight", dict, list), dict):
+            raise NotImplementedError(f"{scheme.describe('weight')}; supported: MXFP4")
         for key, value in (("dtype", "fp4"), ("group_size", 32), ("scale_format", "e8m0")):
-            _require(f"{name}.weight.{key}", weight.get(key), (value,))
+            scheme.section("weight").choice(key, (value,))
     return partial(read_mxfp4, role="weight")
 
 
-def _awq(settings: Json) -> Reader:
-    _require("bits", settings.get("bits", settings.get("w_bit")), (4,))
-    _require("version", str(settings.get("version", "gemm")).lower(), ("gemm",))
-    size = settings.get("group_size") or settings.get("q_group_size") or 128
-    return partial(_int4.read_awq, group_sizes={size})
+def _awq(settings: Settings) -> Reader:
+    settings.choice(_bits(settings), (4,))
+    if settings.get("version", str, default="gemm").lower() != "gemm":
+        raise NotImplementedError(f"{settings.describe('version')}; supported: 'gemm'")
+    return partial(_int4.read_awq, group_sizes={_group_size(settings)})
 
 
-def _gptq(settings: Json) -> Reader:
-    _require("bits", settings.get("bits"), (4,))
-    _refuse_if(settings.get("rotation"), "rotation", "rotated weights")
-    format = settings.get("checkpoint_format", settings.get("format", "gptq"))
-    _require("checkpoint_format", format, ("gptq", "gptq_v2"))
-    sizes = {settings.get("group_size", 128)}
+def _gptq(settings: Settings) -> Reader:
+    settings.choice("bits", (4,))
+    _refuse_if(settings.get("rotation", str, bool), settings, "rotation", "rotated weights")
+    key = settings.first("checkpoint_format", "format")
+    first_version = settings.choice(key, ("gptq", "gptq_v2"), "gptq") == "gptq"
+    size, symmetric = _group_size(settings), settings.get("sym", bool, default=False)
     # With static groups or one group a row, desc_act leaves the columns in order.
-    in_order = settings.get("static_groups") or sizes == {-1}
-    _refuse_if(settings.get("desc_act") and not in_order, "desc_act", "act-order weights")
-    for pattern, override in (settings.get("dynamic") or {}).items():
-        if isinstance(override, dict):
-            _require(f"bits of {pattern}", override.get("bits", 4), (4,))
-            sizes.add(override.get("group_size", settings.get("group_size", 128)))
-    return partial(_int4.read_gptq, group_sizes=sizes, zero_bias=1 if format == "gptq" else 0)
+    in_order = settings.get("static_groups", bool) or size == -1
+    shuffled = settings.get("desc_act", bool) and not in_order
+    _refuse_if(shuffled, settings, "desc_act", "act-order weights")
+    sizes, dynamic = {size}, settings.section("dynamic")
+    for pattern in dynamic.values:
+        if isinstance(dynamic.get(pattern, dict, bool), dict):
+            override = dynamic.section(pattern)
+            if (bits := override.get("bits", int, default=4)) != 4:
+                raise NotImplementedError(
+                    f"{settings.file}: bits of {pattern} is {bits}; supported: 4"
+                )
+            sizes.add(_group_size(override, size))
+            symmetric &= override.get("sym", bool, default=True)
+    return partial(
+        _int4.read_gptq, group_sizes=sizes, symmetric=symmetric, first_version=first_version
+    )
 
 
-_DIALECTS: dict[str | None, Callable[[Json], Reader]] = {
+_DIALECTS: dict[str | None, Callable[[Settings], Reader]] = {
     None: _unquantized,
     "mxfp4": _gpt_oss,
     "fp8": _fp8,
@@ -224,34 +236,41 @@ _DIALECTS: dict[str | None, Callable[[Json], Reader]] = {
 }
 
 
+def declared_format(settings: Settings) -> tuple[str | None, int | None]:
+    """The one weight format that the settings name, if they do, and the group size of int4.
+
+    It is for callers that have no tensors, so nothing is refused for being unreadable.
+    """
+    method = settings.get("quant_method", str)
+    if not settings or method == "mxfp4":
+        return method or "bf16", None
+    if method == "quark":
+        weight = settings.section("global_quant_config").section("weight")
+        return "mxfp4" if weight.get("dtype", str) == "fp4" else None, None
+    if method == "fp8":
+        return "fp8_block" if settings.get("weight_block_size", list) else "fp8_tensor", None
+    if method == "modelopt":
+        return _MODELOPT_ALGORITHMS.get(settings.get("quant_algo", str)), None
+    if method in ("awq", "gptq") and settings.get(_bits(settings), int) == 4:
+        return "int4", _group_size(settings)
+    if method != "compressed-tensors" or len(groups := settings.sections("config_groups")) != 1:
+        return None, None
+    weights = groups[0].section("weights")
+    if _number_kind(weights) == "int4":
+        size = weights.get("group_size", int)
+        is_mx = size == 32 and weights.get("symmetric", bool)
+        return ("mxint4", None) if is_mx else ("int4", size)
+    if _number_kind(weights) == "float8":
+        return _FP8_STRATEGIES.get(weights.get("strategy", str)), None
+    return _FP4_PACKINGS.get(groups[0].get("format", str) or settings.get("format", str)), None
+
+
 class Dialect:
     """The dialect of one checkpoint."""
 
-    def __init__(self, files: Files) -> None:
-        source, settings = self._find_settings(files)
-        self.name: str | None = settings.get("quant_method", "unnamed") if settings else None
-        try:
-            _require("quant_method", self.name, list(_DIALECTS))
-            self._read_quantized = _DIALECTS[self.name](settings)
-        except NotImplementedError as error:
-            raise NotImplementedError(f"{files.path(source)}: {error}") from None
-        except (AttributeError, TypeError) as error:
-            raise ValueError(
-                f"{files.path(source)}: the {self.name} settings are malformed ({error})"
-            ) from error
-
-    @staticmethod
-    def _find_settings(files: Files) -> tuple[str, Json]:
-        for config in (files.config, files.config.get("text_config") or {}):
-            if settings := config.get("quantization_config"):
-                if not isinstance(settings, dict):
-                    raise ValueError(f"{files.path()}: quantization_config is not a JSON object")
-                implied = {"quant_method": "modelopt"} if "quant_algo" in settings else {}
-                return "config.json", implied | settings
-        for name, method in _SIDE_FILES.items():
-            if settings := files.json(name):
-                return name, {"quant_method": method} | settings.get("quantization", settings)
-        return "config.json", {}
+    def __init__(self, settings: Settings) -> None:
+        self.name: str | None = settings.choice("quant_method", _DIALECTS)
+        self._read_quantized = _DIALECTS[self.name](settings)
 
     def read(self, stored: Stored, has_bias: bool) -> Matrix:
         if "weight" in stored and stored.peek("weight").dtype in FLOATS:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from moefuse.checkpoints._files import Json
+from moefuse.checkpoints._settings import Json
 
 
 @dataclass(frozen=True)

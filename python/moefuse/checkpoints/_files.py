@@ -3,15 +3,16 @@
 import bisect
 import os
 import re
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from moefuse._json import MAX_BYTES, read_json
-
-Json = dict[str, Any]
+from moefuse._json import MAX_BYTES
+from moefuse.checkpoints._hub import download
+from moefuse.checkpoints._settings import Json, read_object
 
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
@@ -19,11 +20,6 @@ _MAX_INDEX_BYTES = 256 << 20  # About two million tensors.
 _SINGLE_FILE = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF is not supported; use the model's safetensors release"
-
-
-def _decode_float(value: Json) -> Any:
-    """transformers writes an infinity as {"__float__": "Infinity"}."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 class Files:
@@ -34,6 +30,7 @@ class Files:
         self._folder = Path(source).expanduser()
         self._revision = revision
         self._on_hub = self._locate()
+        self._hub_failure: ConnectionError | None = None
         self._open: dict[str, Any] = {}
         self._stamps: dict[str, tuple[int, int]] = {}
         config = self.json(_CONFIG)
@@ -55,30 +52,29 @@ class Files:
             raise NotADirectoryError(f"{self.source} is a file; give the folder with {_CONFIG}")
         if not _HUB_NAME.fullmatch(self.source):
             raise FileNotFoundError(f"{self.source!r} is neither a folder nor a hub name")
-        from huggingface_hub import hf_hub_download
-
-        try:
-            config = hf_hub_download(self.source, _CONFIG, revision=self._revision)
-        except Exception as error:  # The hub's client raises several unrelated types.
-            raise OSError(
-                f"{self.source} is not a folder, and the hub gave no {_CONFIG} for it: {error}"
-            ) from error
-        self._folder = Path(config).parent
+        self._folder = download(self.source, _CONFIG, self._revision).parent
         self._revision = self._folder.name
         return True
 
-    def _find(self, name: str) -> Path | None:
+    def _find(self, name: str, needed: bool = False) -> Path | None:
+        """Without the hub, its cache serves as a folder would, unless it lacks a `needed` file."""
         path = self._folder / name
         if self._on_hub and not path.is_file():
-            from huggingface_hub import errors, hf_hub_download
-
             try:
-                hf_hub_download(self.source, name, revision=self._revision)
-            except errors.EntryNotFoundError:
+                download(self.source, name, self._revision)
+            except FileNotFoundError:
                 return None
+            except ConnectionError as error:
+                if needed:
+                    raise
+                if name != _SINGLE_FILE:  # Its index is asked for next.
+                    warnings.warn(f"{error}; going on without it", RuntimeWarning, stacklevel=2)
+                self._hub_failure = error
         return path if path.is_file() else None
 
     def _missing(self, name: str) -> Exception:
+        if self._hub_failure:
+            return self._hub_failure
         if any(self._folder.glob("*.gguf")):
             return NotImplementedError(f"{self.source}: {_GGUF}")
         if name != _CONFIG and any(self._folder.glob("pytorch_model*.bin")):
@@ -93,13 +89,9 @@ class Files:
 
     def json(self, name: str) -> Json | None:
         """The object in a JSON file, or None if there is no such file."""
-        path = self._find(name)
-        if path is None:
-            return None
-        value = read_json(path, _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES, _decode_float)
-        if not isinstance(value, dict):
-            raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
-        return value
+        path = self._find(name, needed=name == _INDEX)
+        limit = _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES
+        return read_object(path, limit) if path else None
 
     def _read_index(self) -> dict[str, str]:
         # transformers also prefers the single file: an index beside it is left from an older save.
@@ -122,7 +114,7 @@ class Files:
 
     def _shard(self, shard: str, wanted: str) -> Any:
         if shard not in self._open:
-            path = self._find(shard)
+            path = self._find(shard, needed=True)
             if path is None:
                 raise FileNotFoundError(f"{self.path(shard)} is missing; it holds {wanted}")
             status = path.stat()

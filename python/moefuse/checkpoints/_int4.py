@@ -122,12 +122,17 @@ def read_awq(stored: Stored, group_sizes: Collection[int]) -> Matrix:
     return _matrix(stored, codes, stored.take("scales", FLOATS, groups, outputs).T, zeros.T)
 
 
-def read_gptq(stored: Stored, group_sizes: Collection[int], zero_bias: int) -> Matrix:
-    """The first version of the format stores each zero point less one."""
+def read_gptq(
+    stored: Stored, group_sizes: Collection[int], symmetric: bool, first_version: bool
+) -> Matrix:
     outputs = stored.shape[0]
     words = stored.take("qweight", _WORDS, stored.groups(8), outputs)
     groups = _count_groups(stored, "scales", 0, group_sizes)
     _refuse_act_order(stored, "g_idx", groups)
-    zeros = _nibbles(stored.take("qzeros", _WORDS, groups, outputs // 8)) + zero_bias
+    zeros = stored.take("qzeros", _WORDS, groups, outputs // 8)
+    if symmetric:  # Writers disagree on what to store then, and all mean 8.
+        zeros = torch.full_like(zeros, 0x88888888 - (1 << 32))
+    elif first_version:  # This was taken from the whole word, so a zero point of 0 has borrowed.
+        zeros = (zeros.long() + 0x11111111).int()
     scale = stored.take("scales", FLOATS, groups, outputs)
-    return _matrix(stored, _codes_along_k(words.T), scale.T, zeros.T)
+    return _matrix(stored, _codes_along_k(words.T), scale.T, _nibbles(zeros).T)

@@ -2,24 +2,22 @@
 
 import importlib.abc
 import importlib.util
+import inspect
 import sys
 import weakref
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from moefuse._activation import Activation
-from moefuse._layer import MoE
-from moefuse._ops import define_op, forbid_backward, is_tracing
-from moefuse._router import Routes
+from moefuse._ops import forbid_backward
 from moefuse.checkpoints._families import ACTIVATIONS
+from moefuse.integrations._agreement import TOKENS, require_agreement
+from moefuse.integrations._experts_op import experts_op
 
 _REGISTRY_MODULE = "transformers.integrations.moe"
-# The class of a module's act_fn, as a config would name it.
+# The class of a module's act_fn, as a config would name it. A plain function has that name already.
 _ACT_FNS = {
     "SiLUActivation": "silu",
     "SiLU": "silu",
@@ -33,54 +31,8 @@ _ACT_FNS = {
 # Its name, then alpha, beta and limit.
 _Formula = tuple[str, float | None, float | None, float | None]
 
-
-@dataclass
-class _Prepared:
-    layer: MoE
-    sources: list[torch.Tensor]  # Held, so that no other tensor can take an address in the key.
-
-
-_prepared: weakref.WeakValueDictionary[Any, _Prepared] = weakref.WeakValueDictionary()
-_owners = WeakIdKeyDictionary()
-
-
-def _layer_for(owner: object, tensors: list[Any], settings: tuple[Any, ...]) -> MoE:
-    """A layer that lives as long as `owner`, and is built again when the weights move or change."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    versions = [0 if tensor.is_inference() else tensor._version for tensor in present]
-    key = (settings, *versions, *((tensor.data_ptr(), tensor.shape) for tensor in present))
-    prepared = _prepared.get(key)
-    if prepared is None:
-        _owners.pop(owner, None)
-        name, alpha, beta, limit, transposed, interleaved = settings
-        w1, w2, w1_bias, w2_bias = (None if each is None else each.detach() for each in tensors)
-        w1, w2 = ((w.mT if transposed else w).bfloat16().contiguous() for w in (w1, w2))  # type: ignore[union-attr]
-        layer = MoE(
-            w1,
-            w2,
-            activation=Activation(name, alpha=alpha, beta=beta, limit=limit),
-            gate_up="interleaved" if interleaved else "gate_first",
-            w1_bias=w1_bias,
-            w2_bias=w2_bias,
-            num_experts=len(w1) + 1,  # transformers gives another rank's slots the next id.
-        )
-        prepared = _prepared[key] = _Prepared(layer, [tensor.detach() for tensor in present])
-    _owners[owner] = prepared
-    return prepared.layer
-
-
-def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
-    layer = _layer_for(rest[0], list(rest[:4]), rest[4:])
-    return layer(x, Routes(ids, weights.float() if weights.dtype == torch.float16 else weights))
-
-
-_experts_op = define_op(
-    "transformers_experts(Tensor x, Tensor ids, Tensor weights, Tensor w1, Tensor w2, "
-    "Tensor? w1_bias, Tensor? w2_bias, str activation, float? alpha, float? beta, float? limit, "
-    "bool transposed, bool interleaved) -> Tensor",
-    _run,
-    lambda x, *rest: x.new_empty(x.shape),
-)
+# The settings with which each module has agreed with its own forward.
+_agreed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _formula(module: Any) -> _Formula:
@@ -88,8 +40,11 @@ def _formula(module: Any) -> _Formula:
     kind = type(module).__name__
     if kind == "GptOssExperts":
         return "swiglu", module.alpha, 1.0, module.limit
-    act_fn = type(getattr(module, "act_fn", None)).__name__
-    name = ACTIVATIONS.get(_ACT_FNS.get(act_fn, ""), (None, None))[0 if module.has_gate else 1]
+    function = getattr(module, "act_fn", None)
+    act_fn = type(function).__name__
+    if isinstance(function, FunctionType):
+        act_fn = function.__name__
+    name = ACTIVATIONS.get(_ACT_FNS.get(act_fn, act_fn), (None, None))[0 if module.has_gate else 1]
     if kind == "DeepseekV4Experts" and name == "swiglu":
         return name, None, None, float(module.limit)
     if type(module)._apply_gate.__name__ != "_default_apply_gate":
@@ -99,30 +54,86 @@ def _formula(module: Any) -> _Formula:
     return name, None, None, None
 
 
-def experts_forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+def _settings(module: Any) -> tuple[Any, ...]:
+    interleaved = module.has_gate and not module.is_concatenated
+    return (*_formula(module), module.is_transposed, interleaved)
+
+
+def _compute(
+    module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    w1, w2 = getattr(module, first), module.down_proj
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    w1, w2 = (getattr(module, name) for name in names)
     if w1.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise NotImplementedError(
             f"{type(module).__name__} holds {w1.dtype} weights; use moefuse.from_pretrained"
         )
-    biases = [
-        getattr(module, f"{name}_bias") if module.has_bias else None
-        for name in (first, "down_proj")
-    ]
-    interleaved = module.has_gate and not module.is_concatenated
-    arguments = (hidden_states, top_k_index, top_k_weights, w1, w2, *biases)
-    settings = (*_formula(module), module.is_transposed, interleaved)
-    if not is_tracing():
-        # The module is the owner: under expert parallelism, w1 is a new view at every call.
-        _layer_for(module, [w1, w2, *biases], settings)
-    return forbid_backward(_experts_op(*arguments, *settings), hidden_states)
+    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
+    rest = (w1, w2, *biases, *_settings(module))
+    if not getattr(module, "has_post_expert_norm", False):
+        return experts_op(x, ids, weights, *rest)
+    # The norm comes before the weight, so each slot runs as a token of its own.
+    slots = ids.reshape(-1, 1)
+    rows = x.repeat_interleave(ids.shape[-1], dim=-2).flatten(0, -2)
+    y = experts_op(rows, slots, torch.ones_like(slots, dtype=torch.float32), *rest)
+    local = slots.clamp(0, len(w1) - 1)
+    y = module._apply_post_expert_norm(y, local.flatten())
+    y = y * weights.reshape(-1, 1).float().where(local == slots, 0)
+    return y.view(*ids.shape, x.shape[-1]).sum(-2).to(x.dtype)
+
+
+def _moefuse_check(module: Any) -> None:
+    """Compares us with the module's own forward, the first time that it is met."""
+    settings = _settings(module)
+    if _agreed.get(module) == settings:
+        return
+    from torch.fx.experimental.proxy_tensor import (
+        get_proxy_mode,
+    )  # Slow, unless after transformers.
+
+    w2 = module.down_proj
+    if get_proxy_mode() or (w2.is_cuda and torch.cuda.is_current_stream_capturing()):
+        raise NotImplementedError(
+            f"moefuse has yet to compare itself with {type(module).__name__}, which needs a real "
+            "call: run the model once before exporting or capturing it"
+        )
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.rand(TOKENS, len(w2), generator=generator, dtype=torch.float32, device="cpu")
+    weights, ids = scores.to(w2.device).topk(min(2, len(w2)))
+    weights = (weights * 0.75).bfloat16().to(w2.dtype)
+    own_forward = inspect.unwrap(type(module).forward)
+    if require_agreement(
+        module,
+        lambda x: own_forward(module, x, ids, weights),
+        lambda x: _compute(module, x, ids, weights),
+        w2.shape[2 if module.is_transposed else 1],
+        like=w2,
+    ):
+        _agreed[module] = settings
+
+
+def _lend_check(kind: Any) -> None:
+    kind._moefuse_check = _moefuse_check
+
+
+def experts_forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    y = _compute(module, hidden_states, top_k_index, top_k_weights)
+    if torch.compiler.is_dynamo_compiling():  # It hands the real module only to a method.
+        _lend_check(type(module))
+        module._moefuse_check()
+    else:
+        _moefuse_check(module)
+    return forbid_backward(y, hidden_states)
 
 
 def _register(registry: ModuleType) -> None:
     if hasattr(registry, "ExpertsInterface"):
+        # torch.compile then runs these instead of tracing them. As a decorator, this would make
+        # `import moefuse` import the compiler.
+        torch.compiler.assume_constant_result(_lend_check)
+        torch.compiler.assume_constant_result(_moefuse_check)
         registry.ExpertsInterface.register("moefuse", experts_forward)
 
 

@@ -17,6 +17,7 @@ from moefuse.checkpoints._block import Block, Options, usable_device
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._matrix import FLOATS, Stored
 from moefuse.checkpoints._parallel import Parallel
+from moefuse.integrations._agreement import check_blocks
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -54,9 +55,19 @@ def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
     return experts + model.__class__.get_memory_footprint(model, return_buffers)
 
 
+def _require_rotary_dim(model: Any, checkpoint: Checkpoint, size: int) -> None:
+    found = {2 * len(each) for name, each in model.named_buffers() if name.endswith(".inv_freq")}
+    if found != {size}:
+        raise NotImplementedError(
+            f"{checkpoint.text.describe('rotary_dim')}, but with the other settings transformers' "
+            f"{checkpoint.model_type} rotates {max(found, default=0)} elements of each head"
+        )
+
+
 def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
     """The model on the meta device."""
     try:
+        from huggingface_hub.errors import StrictDataclassError
         from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, __version__
     except ImportError as error:
         raise ImportError(_INSTALL) from error
@@ -65,14 +76,24 @@ def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str |
 
     settings = {
         key: value
-        for key, value in checkpoint.text_config.items()
+        for key, value in checkpoint.text.values.items()
         if not _DROPPED_SETTINGS.fullmatch(key)
     }
     settings["output_router_logits"] = False  # They feed a training loss.
-    config = AutoConfig.for_model(checkpoint.family.model_type or checkpoint.model_type, **settings)
+    rotary_dim = checkpoint.text.get("rotary_dim", int)
+    try:
+        model_type = checkpoint.family.model_type or checkpoint.model_type
+        config = AutoConfig.for_model(model_type, **settings)
+    except (StrictDataclassError, AttributeError, TypeError) as error:
+        raise ValueError(f"{checkpoint.files.path()}: {' '.join(str(error).split())}") from error
+    if rotary_dim and getattr(config, "rope_parameters", None):  # transformers 5.17 ignores it.
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / head)
     config.name_or_path = checkpoint.files.source
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    if rotary_dim is not None:
+        _require_rotary_dim(model, checkpoint, rotary_dim)
     if generation := checkpoint.files.json("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(generation)
     return model
@@ -188,6 +209,10 @@ def from_pretrained(
     checkpoint = Checkpoint(path, revision)
     family = checkpoint.family
     model = _build_skeleton(checkpoint, dtype or checkpoint.dtype, attn_implementation)
+    attribute = family.module or family.block
+    modules = (getattr(layer, attribute, None) for layer in model.model.layers)
+    blocks = {index: module for index, module in enumerate(modules) if hasattr(module, "experts")}
+    check_blocks(blocks, model.config, checkpoint)
     _compute_buffers(model, device)
     loader = _Loader(checkpoint, model, device)
 
@@ -197,9 +222,8 @@ def from_pretrained(
         from rich.progress import track
 
         layers = track(layers, f"Loading {checkpoint.files.source}", console=Console(stderr=True))
-    attribute = family.module or family.block
     for index, layer in layers:
-        if hasattr(getattr(layer, attribute, None), "experts"):
+        if index in blocks:
             if index not in checkpoint.moe_layers:
                 name = f"{checkpoint.prefix(index)}{family.router}.weight"
                 raise checkpoint.files.error(name, "is missing")

@@ -1,0 +1,100 @@
+"""Each failure of the hub is reported as what it is. Its client is replaced: nothing is sent."""
+
+import errno
+import shutil
+from unittest.mock import Mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+import moefuse as mf
+from checkpoint_tools import random_fp8_draft
+
+FILES = ["config.json", "model.safetensors.index.json", "model-0.safetensors"]
+
+
+class TransportError(Exception):
+    """As those of the client's HTTP library, it is no OSError."""
+
+
+def not_cached():
+    """What the client raises when it gets no answer."""
+    error = errors.LocalEntryNotFoundError("cannot find the requested files in the local cache")
+    error.__cause__ = TransportError("Connection refused")
+    return error
+
+
+def answer(kind, status):
+    return kind(f"status {status}", response=Mock(status_code=status, headers={}))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves a checkpoint, but raises `failure` when asked for one of `failing`."""
+    draft = random_fp8_draft(128, 128, 2)
+    (tmp_path / "commit").mkdir()
+
+    def serve(failure=None, failing=()):
+        remote = draft.save(tmp_path / "remote", lambda name: 0)
+
+        def download(name, file, revision):
+            if file in failing:
+                raise failure
+            if not (remote / file).exists():
+                raise errors.EntryNotFoundError(file)
+            return shutil.copy(remote / file, tmp_path / "commit")
+
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+    serve.draft = draft
+    return serve
+
+
+@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (not_cached(), "Connection refused"),
+        (TransportError("timed out"), "timed out"),
+        (answer(errors.HfHubHTTPError, 503), "503"),
+    ],
+)
+def test_a_hub_that_cannot_be_reached(hub, failure, cause, file):
+    hub(failure, [file])
+    with pytest.raises(ConnectionError, match=f"cannot be reached.*{file} of maker/model.*{cause}"):
+        mf.load_block("maker/model")
+    hub()
+    assert mf.load_block("maker/model").num_experts == 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "text"),
+    [
+        (answer(errors.RepositoryNotFoundError, 404), FileNotFoundError, "hub has no config.json"),
+        (answer(errors.RevisionNotFoundError, 404), FileNotFoundError, "hub has no config.json"),
+        (answer(errors.GatedRepoError, 403), PermissionError, "gated"),
+        (OSError(errno.ENOSPC, "No space left"), OSError, r"^\[Errno 28\] No space left"),
+    ],
+)
+def test_other_failures_keep_their_cause(hub, failure, kind, text):
+    hub(failure, FILES)
+    with pytest.raises(kind, match=text):
+        mf.load_block("maker/model")
+
+
+def test_a_cached_model_loads_without_the_hub(hub):
+    hub()
+    mf.load_block("maker/model")
+    hub(not_cached(), [*FILES[1:], "model.safetensors"])
+    assert mf.load_block("maker/model").num_experts == 2
+
+
+def test_settings_that_could_not_be_fetched_are_mentioned(hub):
+    hub.draft.side_files["quantize_config.json"] = hub.draft.config.pop("quantization_config")
+    hub(not_cached(), ["quantize_config.json"])
+    with (
+        pytest.warns(RuntimeWarning, match="cannot be reached.*quantize_config.json"),
+        pytest.raises(NotImplementedError, match="no quantisation"),
+    ):
+        mf.load_block("maker/model")
