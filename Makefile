@@ -3,6 +3,7 @@
 # make test-gpu      runs the GPU tests alone, and fails without a GPU
 # make sanitize      runs a representative set of them under compute-sanitizer
 # make asan          runs the CPU tests with AddressSanitizer and UBSan
+# make test-newest   runs the tests that use transformers again, under its newest release
 # make test-vllm     tests the plugin in a vLLM engine on the CPU, in an environment of its own
 # make test-install  installs from a wheel, an sdist and git, and runs the demo from each
 # make lint          runs clang-format, clang-tidy, ruff and mypy
@@ -28,7 +29,8 @@ PYTEST = $(PYTHON) -m pytest -q $(PYTEST_ARGS)
 CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build configure demo test test-cpp test-gpu test-install test-vllm sanitize asan lint clean
+.PHONY: build configure demo test test-cpp test-gpu test-install test-newest test-vllm
+.PHONY: sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -49,7 +51,7 @@ demo: build
 	PYTHONPATH=python $(PYTHON) -m moefuse demo
 
 # Threads that spin while they wait make small layers very slow on a busy machine.
-test test-cpp test-vllm asan: export OMP_WAIT_POLICY ?= passive
+test test-cpp test-newest test-vllm asan: export OMP_WAIT_POLICY ?= passive
 
 test: test-cpp
 	$(PYTEST)
@@ -69,6 +71,16 @@ test-gpu sanitize: export MOEFUSE_REQUIRE_GPU = 1
 
 test-gpu: build
 	$(PYTEST) -m gpu
+
+# The folder goes in front of the environment, which stays as it is.
+$(BUILD)/newest/installed: .ci/newest-transformers.txt | $(ENVIRONMENT)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --no-deps --target $(@D) -r $<
+	touch $@
+
+test-newest: build $(BUILD)/newest/installed
+	PYTHONPATH="$(abspath $(BUILD))/newest" $(PYTEST) tests/test_transformers.py \
+		tests/test_experts_hook.py tests/test_config.py tests/test_hub.py
 
 # vLLM pins its own torch. It finds the plugin by its entry point, so the package is installed.
 test-vllm: VLLM_VERSION = $(shell sed -n 's/^VLLM_VERSION = //p' python/moefuse/integrations/_vllm/__init__.py)
