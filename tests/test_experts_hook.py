@@ -214,6 +214,16 @@ def test_a_compiled_module_follows_its_weights(family):
         module.down_proj.data.neg_()
 
 
+@pytest.mark.parametrize("trained", ["x", "weights", "down_proj"])
+def test_a_backward_pass_raises(trained):
+    module = random_experts()
+    x, ids, weights = inputs(module)
+    {"x": x, "weights": weights, "down_proj": module.down_proj}[trained].requires_grad_()
+    y = module(x, ids, weights) + x
+    with pytest.raises(NotImplementedError, match="inference"):
+        y.sum().backward()
+
+
 def test_a_module_is_exported_once_it_has_run():
     module = random_experts()
     with pytest.raises(NotImplementedError, match="run the model once"):

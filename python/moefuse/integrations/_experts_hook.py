@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from moefuse._ops import forbid_backward
+from moefuse._torch_internals import is_recording
 from moefuse.checkpoints._families import ACTIVATIONS
 from moefuse.integrations._agreement import TOKENS, require_agreement
 from moefuse.integrations._experts_op import experts_op
@@ -78,7 +78,7 @@ def _compute(
     y = experts_op(rows, slots, torch.ones_like(slots, dtype=torch.float32), *rest)
     local = slots.clamp(0, len(w1) - 1)
     y = module._apply_post_expert_norm(y, local.flatten())
-    y = y * weights.reshape(-1, 1).float().where(local == slots, 0)
+    y = y * weights.reshape(-1, 1).float().masked_fill(local != slots, 0)
     return y.view(*ids.shape, x.shape[-1]).sum(-2).to(x.dtype)
 
 
@@ -87,15 +87,11 @@ def _moefuse_check(module: Any) -> None:
     settings = _settings(module)
     if _agreed.get(module) == settings:
         return
-    from torch.fx.experimental.proxy_tensor import (
-        get_proxy_mode,
-    )  # Slow, unless after transformers.
-
     w2 = module.down_proj
-    if get_proxy_mode() or (w2.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_recording() or (w2.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise NotImplementedError(
             f"moefuse has yet to compare itself with {type(module).__name__}, which needs a real "
-            "call: run the model once before exporting or capturing it"
+            "call: run the model once before tracing or capturing it"
         )
     generator = torch.Generator().manual_seed(0)
     scores = torch.rand(TOKENS, len(w2), generator=generator, dtype=torch.float32, device="cpu")
@@ -125,7 +121,7 @@ def experts_forward(
         module._moefuse_check()
     else:
         _moefuse_check(module)
-    return forbid_backward(y, hidden_states)
+    return y
 
 
 def _register(registry: ModuleType) -> None:

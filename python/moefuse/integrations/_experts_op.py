@@ -91,7 +91,7 @@ class _InPlace:
             return self._layer(x, routes)
         self._copies[0][:, :, hidden] = w1_bias
         y = self._layer(F.pad(x, (0, self._padding), value=1), routes)[:, :hidden]
-        weights = routes.weights.float().where(ids == routes.ids, 0)
+        weights = routes.weights.float().masked_fill(ids != routes.ids, 0)
         shares = weights.new_zeros(len(x), experts).scatter_add_(1, ids, weights)
         with torch.autocast(x.device.type, enabled=False):
             return y + shares @ w2_bias.float()
