@@ -1,5 +1,8 @@
 """The layer under torch.library's checks, torch.compile and CUDA graphs."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -118,3 +121,11 @@ def test_block_in_a_cuda_graph(samples, folder, compiled):
     y.fill_(torch.nan)
     graph.replay()
     assert relative_error(y, expected["moe_output"]) < 0.015
+
+
+def test_private_parts_of_torch_are_used_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\._version\b|from torch\S* import _")
+    files = Path(mf.__file__).parent.rglob("*.py")
+    assert [each.name for each in files if private.search(each.read_text())] == [
+        "_torch_internals.py"
+    ]
