@@ -18,10 +18,10 @@ class TransportError(Exception):
     """As those of the client's HTTP library, it is no OSError."""
 
 
-def not_cached():
-    """What the client raises when it gets no answer."""
+def not_cached(cause=None):
+    """What the client raises when it gets no answer that it understands."""
     error = errors.LocalEntryNotFoundError("cannot find the requested files in the local cache")
-    error.__cause__ = TransportError("Connection refused")
+    error.__cause__ = cause or TransportError("Connection refused")
     return error
 
 
@@ -73,7 +73,10 @@ def test_a_hub_that_cannot_be_reached(hub, failure, cause, file):
     [
         (answer(errors.RepositoryNotFoundError, 404), FileNotFoundError, "hub has no config.json"),
         (answer(errors.RevisionNotFoundError, 404), FileNotFoundError, "hub has no config.json"),
-        (answer(errors.GatedRepoError, 403), PermissionError, "gated"),
+        (answer(errors.GatedRepoError, 403), PermissionError, "denies access"),
+        (answer(errors.RepositoryNotFoundError, 401), FileNotFoundError, "hub has no config.json"),
+        (not_cached(answer(errors.HfHubHTTPError, 404)), FileNotFoundError, "hub has no config"),
+        (not_cached(answer(errors.HfHubHTTPError, 403)), PermissionError, "denies access"),
         (OSError(errno.ENOSPC, "No space left"), OSError, r"^\[Errno 28\] No space left"),
     ],
 )
@@ -87,6 +90,13 @@ def test_a_cached_model_loads_without_the_hub(hub):
     hub()
     mf.load_block("maker/model")
     hub(not_cached(), [*FILES[1:], "model.safetensors"])
+    assert mf.load_block("maker/model").num_experts == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mirrors_bare_404_means_that_there_is_no_such_file(hub):
+    hub.draft.side_files["quantize_config.json"] = hub.draft.config.pop("quantization_config")
+    hub(not_cached(answer(errors.HfHubHTTPError, 404)), ["hf_quant_config.json"])
     assert mf.load_block("maker/model").num_experts == 2
 
 

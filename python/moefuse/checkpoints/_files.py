@@ -30,7 +30,7 @@ class Files:
         self._folder = Path(source).expanduser()
         self._revision = revision
         self._on_hub = self._locate()
-        self._hub_failure: ConnectionError | None = None
+        self._hub_failure: OSError | None = None
         self._open: dict[str, Any] = {}
         self._stamps: dict[str, tuple[int, int]] = {}
         config = self.json(_CONFIG)
@@ -64,7 +64,7 @@ class Files:
                 download(self.source, name, self._revision)
             except FileNotFoundError:
                 return None
-            except ConnectionError as error:
+            except (ConnectionError, PermissionError) as error:
                 if needed:
                     raise
                 if name != _SINGLE_FILE:  # Its index is asked for next.

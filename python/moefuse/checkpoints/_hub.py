@@ -9,24 +9,24 @@ def download(model: str, name: str, revision: str | None) -> Path:
 
     try:
         return Path(hf_hub_download(model, name, revision=revision))
-    except errors.LocalEntryNotFoundError as error:  # A kind of EntryNotFoundError, so it is first.
-        cause = error.__cause__ or error
-    except errors.GatedRepoError as error:
-        raise PermissionError(f"{model} is gated on the hub: {error}") from error
-    except (
-        errors.EntryNotFoundError,
-        errors.RepositoryNotFoundError,
-        errors.RevisionNotFoundError,
-    ) as error:
-        raise FileNotFoundError(
-            f"{model} is not a folder, and the hub has no {name} for it: {error}"
-        ) from error
     except errors.HFValidationError as error:
         raise FileNotFoundError(f"{model!r} is neither a folder nor a hub name: {error}") from error
+    except errors.LocalEntryNotFoundError as error:  # It says only that the cache was no help.
+        cause = error.__cause__ or ConnectionError(error)
     except Exception as error:  # The client's transports share no base class.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise  # The cache's disk.
         cause = error
+
+    # A mirror gives a status alone, without the headers from which the client picks a class.
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    absent = (errors.EntryNotFoundError, errors.RepositoryNotFoundError)
+    if status == 404 or (isinstance(cause, absent) and type(cause) is not errors.GatedRepoError):
+        raise FileNotFoundError(
+            f"{model} is not a folder, and the hub has no {name} for it: {cause}"
+        ) from cause
+    if status in (401, 403):
+        raise PermissionError(f"the hub denies access to {name} of {model}: {cause}") from cause
     raise ConnectionError(
         f"the hub cannot be reached, and {name} of {model} is not in its cache here "
         f"({type(cause).__name__}: {cause})"
