@@ -28,6 +28,9 @@ struct DeviceInfo {
 // The CPU, then every GPU. Creates no CUDA context.
 [[nodiscard]] std::vector<DeviceInfo> devices();
 
+// Why devices() lists no GPU, such as a driver that is too old. Empty if it lists one.
+[[nodiscard]] std::string why_no_gpu();
+
 // The back ends that can run on the device, the default first.
 [[nodiscard]] std::vector<std::string> backends(Device device);
 

@@ -64,6 +64,14 @@ struct ChunkEntry {
   int chunk_size = 0;
 };
 
+// One of the tensors whose row e holds all that a layer knows of its expert e. A row means the same
+// in every layer that is built alike, by this version and for the same back end. Do not store one.
+struct ExpertTensor {
+  std::string name;
+  TensorView bytes;             // kUInt8 [stored experts, bytes of a row], aligned to 16.
+  std::shared_ptr<void> owner;  // Keeps it alive. If empty, the caller does.
+};
+
 struct LayerOptions {
   Activation activation;
   GateUp gate_up = GateUp::kGateFirst;
@@ -83,6 +91,10 @@ struct LayerOptions {
 
   std::string backend;  // One of backends(device). Empty: $MOEFUSE_BACKEND, else the default.
   Allocator allocate;   // Empty: the heap, or cudaMalloc.
+
+  // Rows in all, if the weights are only the first experts. The others give NaN until packed.
+  std::optional<int> capacity;
+  std::vector<ExpertTensor> expert_tensors;  // The layer fills these, and allocates the rest.
 };
 
 // One call's tensors. Leading dimensions count as rows: x is [..., H].
@@ -181,6 +193,30 @@ class MoE {
   // them: borrowed tensors are overwritten. Unset static scales stay as they were. Waits for
   // `stream`; no call may be running on another.
   void load_weights(const Weights& weights, Stream stream = nullptr);
+
+  // Rows may be copied, within a tensor or between layers, in stream order with the calls. Copy a
+  // row in all the tensors. Captured graphs follow.
+  [[nodiscard]] std::vector<ExpertTensor> expert_tensors() const;
+
+  // The expert map, int32 [num_experts], which may be changed in the same way. Its `bytes` are
+  // absent if the layer was built without one. On a GPU, an entry out of range counts as -1.
+  [[nodiscard]] ExpertTensor expert_map() const;
+
+  // Later calls read these tensors in place of those of the same names. The caller has moved the
+  // rows, or will before the next call. No call may be running, and earlier graphs are void.
+  void bind(std::span<const ExpertTensor> tensors);
+
+  // The formats, dtypes and shapes of `experts` experts, with null `data` pointers.
+  [[nodiscard]] Weights expert_layout(int experts = 1) const;
+
+  // Fills the rows from `first_row` with weights of expert_layout(). Without `activation`, each row
+  // gets the constants that it was built with. Waits for `stream`, as load_weights() does.
+  void pack_experts(int first_row, const Weights& weights,
+                    const std::optional<Activation>& activation = {}, Stream stream = nullptr);
+
+  // Writes exactly the codes, scales and biases that went into those rows, or throws
+  // UnsupportedError if packing did not keep them. Waits for `stream`.
+  void unpack_experts(int first_row, const Weights& out, Stream stream = nullptr) const;
 
   // The candidates for a call's first pass, the cost model's choice first.
   [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens,

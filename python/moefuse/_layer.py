@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, overload
 
 import torch
 
+from moefuse import _expert_rows as rows
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import as_int, as_int_or_none, require_type
@@ -33,7 +34,7 @@ class MoE:
 
     `w1` is [E, N, H] or a pair (gate, up), and `w2` is [E, H, I]: BF16 tensors or QuantizedTensors.
     The layer either reads them in place or keeps a packed copy, so change them only through
-    `load_weights`. docs/api.md describes every argument.
+    `load_weights`, `pack_expert` or `expert_tensors`. docs/api.md describes every argument.
     """
 
     def __init__(
@@ -59,6 +60,8 @@ class MoE:
         chunk_table: Sequence[tuple[float, int]] | None = None,
         batch_invariant: bool = False,
         backend: str | None = None,
+        capacity: int | None = None,
+        expert_tensors: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         refuse_recording("building a layer")
         require_type("gate_up", gate_up, str)
@@ -73,6 +76,7 @@ class MoE:
         device = convert.split_w1(w1)[0].device
         # Tells the binding whose stream and allocator to use.
         self._anchor = torch.empty(0, dtype=torch.uint8, device=to_device(from_device(device)))
+        supplied = rows.rows_to_native(expert_tensors)
         options = {
             "activation": activation_to_native(activation),
             "gate_up": gate_up,
@@ -88,6 +92,8 @@ class MoE:
             "chunk_table": convert.chunk_table_to_native(chunk_table),
             "batch_invariant": batch_invariant,
             "backend": backend or "",
+            "capacity": as_int_or_none("capacity", capacity),
+            "expert_tensors": supplied,
         }
         weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
         follow_torch_threads()
@@ -98,10 +104,10 @@ class MoE:
         self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
         self._activation = activation
         self._router = router
-        self._borrowed = convert.pin_storage(options["router"])
-        for name, native in weights.items():
-            if self._info.get(f"borrows_{name[:2]}"):
-                self._borrowed += convert.pin_storage(native)
+        # The caller's memory that calls read. Rows go by their names.
+        is_full = self.local_experts + self.shared_experts == w2.shape[0]
+        self._pinned = (rows.borrowed_parts(weights, self._info) if is_full else {}) | supplied
+        self._pinned |= convert.pin("router", options["router"])
 
         if path := os.environ.get("MOEFUSE_TUNING"):
             try:
@@ -255,6 +261,71 @@ class MoE:
         follow_torch_threads()
         lib.layer_load_weights(self._anchor, self._handle, weights)
         self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
+
+    def expert_tensors(self) -> dict[str, torch.Tensor]:
+        """uint8 [experts, bytes] tensors whose row e is all that the layer knows of expert e.
+
+        They are the layer's own memory: calls and captured graphs follow what is copied into them.
+        """
+        return {
+            str(name): rows.as_rows(self._pinned[name]) if own is None else torch.from_dlpack(own)
+            for name, own in sorted(lib.layer_expert_tensors(self._handle).items())
+        }
+
+    @property
+    def expert_map(self) -> torch.Tensor | None:
+        """int32 [num_experts] on the layer's device, to change in place, or None without a map."""
+        own = lib.layer_expert_map(self._handle)
+        return None if own is None else torch.from_dlpack(own)
+
+    def bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Reads these in place of the `expert_tensors` of the same names, and copies nothing.
+
+        No call may be running, and graphs that were captured before must not be replayed.
+        """
+        refuse_recording("bind")
+        native = rows.rows_to_native(tensors)
+        lib.layer_bind(self._handle, native)
+        self._pinned |= native
+
+    def pack_expert(
+        self,
+        row: int,
+        w1: Weight | Sequence[Weight],
+        w2: Weight,
+        *,
+        w1_bias: torch.Tensor | None = None,
+        w2_bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        """Fills a row from one expert's matrices, in the layer's formats and on its device.
+
+        Without `activation`, the row gets the constants that it was built with.
+        """
+        refuse_recording("pack_expert")
+        require_type("activation", activation, Activation, optional=True)
+        given = {"w1": w1, "w2": w2, "w1_bias": w1_bias, "w2_bias": w2_bias}
+        constants = None if activation is None else activation_to_native(activation)
+        weights = self._one_expert(given)
+        lib.layer_pack_experts(self._anchor, self._handle, as_int("row", row), weights, constants)
+        self._runner.is_trainable |= convert.require_grad(*given.values())
+
+    def unpack_expert(self, row: int) -> dict[str, Any]:
+        """Exactly what went into a row, as the arguments of `pack_expert`: w1, w2 and any biases.
+
+        Raises NotImplementedError if packing changed it, as `allow_requantize` may.
+        """
+        refuse_recording("unpack_expert")
+        expert = rows.empty_expert(lib.layer_expert_layout(self._handle), self._device)
+        weights = self._one_expert({"w1_bias": None, "w2_bias": None} | expert)
+        lib.layer_unpack_experts(self._anchor, self._handle, as_int("row", row), weights)
+        return expert
+
+    def _one_expert(self, given: dict[str, Any]) -> dict[str, Any]:
+        stacked = {name: rows.stack_of_one(name, value) for name, value in given.items()}
+        sizes = (1, self.hidden_size, self.intermediate_size)
+        follow_torch_threads()
+        return convert.weights_to_native(**stacked, x_scale=None, h_scale=None, sizes=sizes)
 
     def tactics(self, tokens: int, top_k: int | None = None) -> list[Tactic]:
         """The candidates for a call's first pass, the cost model's choice first."""

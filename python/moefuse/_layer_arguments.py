@@ -121,10 +121,10 @@ def weights_to_native(
     }
 
 
-def pin_storage(native: Any) -> list[torch.UntypedStorage]:
+def pin(name: str, native: Any) -> dict[str, torch.Tensor]:
     """The memory behind a native value, which `parameter.data = ...` cannot then take away."""
-    parts = native if isinstance(native, list) else [native]
-    return [part.untyped_storage() for part in parts if isinstance(part, torch.Tensor)]
+    parts = enumerate(native if isinstance(native, list) else [native])
+    return {f"{name} {i}": part.detach() for i, part in parts if isinstance(part, torch.Tensor)}
 
 
 def int_list(name: str, values: Iterable[int] | torch.Tensor) -> list[int]:

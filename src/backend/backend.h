@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,14 +27,21 @@ struct LayerSpec {
   int routed_experts = 0;  // Routed experts held here.
   int shared_experts = 0;
   ActivationKind activation = ActivationKind::kSwiglu;
-  std::vector<ActivationParams> activation_params;  // One for each stored expert.
-  ActFormat act_format = ActFormat::kBf16;          // Never kAuto.
+  ActFormat act_format = ActFormat::kBf16;  // Never kAuto.
   bool allow_requantize = false;
   bool weight_on_input = false;
   bool batch_invariant = false;
   Allocator allocate;
 
   [[nodiscard]] int stored_experts() const { return routed_experts + shared_experts; }
+};
+
+// The weights of one GEMM: gate and up, or one projection twice.
+struct GemmSource {
+  std::string_view name;
+  bool gated;
+  const Projection& first;
+  const Projection& second;
 };
 
 // Gate and up have the same format and group size. Without gating, W1 is `gate` and `up` is empty.
@@ -43,6 +52,26 @@ struct ExpertWeights {
   // The static multipliers of fp8_tensor and nvfp4 activations; otherwise 1.
   float x_scale = 1.0F;
   float h_scale = 1.0F;
+
+  // GEMM1 (`which` is 0) or GEMM2.
+  [[nodiscard]] GemmSource gemm(int which) const {
+    if (which == 1) return {"w2", false, down, down};
+    const bool gated = up.weights.rows > 0;
+    return {"w1", gated, gate, gated ? up : gate};
+  }
+};
+
+// One of a back end's own tensors, [stored experts, row_bytes].
+struct RowShape {
+  std::string name;
+  std::size_t row_bytes = 0;
+};
+
+// Where the rows of all stored experts are. Aligned to 16.
+struct Binding {
+  ExpertWeights in_place;           // Good for the matrices that the back end borrows.
+  std::span<std::byte* const> own;  // In the order of own_rows().
+  const ActivationParams* activation_params = nullptr;
 };
 
 struct PassShape {
@@ -77,12 +106,21 @@ class Backend {
   // Throws if the values are beyond this back end. Changes nothing.
   virtual void check_weights(const ExpertWeights& /*weights*/, Stream /*stream*/) const {}
 
-  // Takes new weights of the formats and shapes that the back end was made with. Packed copies
-  // keep their addresses. Weights used in place must be at the addresses they had before.
-  virtual void reload(const ExpertWeights& weights, Stream stream) = 0;
-
-  // Whether calls read the caller's W1 (gemm 1) or W2 (gemm 2), which must then stay alive.
+  // Whether calls read W1 (gemm 1) or W2 (gemm 2) in place, in the caller's layout.
   [[nodiscard]] virtual bool borrows_weights(int gemm) const = 0;
+
+  // Its packed copies and tables. A row depends on one expert alone, and its layout on no value.
+  [[nodiscard]] virtual std::vector<RowShape> own_rows() const = 0;
+
+  // Before anything is packed, and whenever the rows have moved. Reads none of them.
+  virtual void bind(const Binding& rows) = 0;
+
+  // Fills its own rows from `first_row` on, and takes the static scales.
+  virtual void pack(int first_row, const ExpertWeights& weights, Stream stream) = 0;
+
+  // For the matrices that it does not borrow, writes the codes, and the scales and zero points of
+  // groups within a row. Throws, having written nothing, if they would not be those that went in.
+  virtual void unpack(int first_row, const ExpertWeights& out, Stream stream) const = 0;
 
   // Serves every tactic, and never shrinks as tokens or top_k grow.
   [[nodiscard]] virtual std::size_t workspace_size(int tokens, int top_k) const = 0;

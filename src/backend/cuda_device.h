@@ -22,6 +22,9 @@ struct DeviceProperties {
 // Zero without a driver. Creates no context.
 int device_count();
 
+// Empty unless device_count() is zero.
+std::string why_no_devices();
+
 // Cached, and creates no context.
 const DeviceProperties& device_properties(int index);
 
@@ -29,6 +32,8 @@ std::shared_ptr<void> allocate(std::size_t bytes, int index);
 
 // Copies between any two of host and device memory, in stream order, and waits for the copy.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, int index, Stream stream);
+
+void fill_bytes(void* to, int byte, std::size_t bytes, int index, Stream stream);
 
 void synchronize(int index, Stream stream);
 

@@ -41,6 +41,17 @@ void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device,
   std::memmove(to, from, bytes);
 }
 
+void fill_bytes(void* to, int byte, std::size_t bytes, [[maybe_unused]] Device device,
+                [[maybe_unused]] Stream stream) {
+  if (bytes == 0) return;
+#ifdef MOEFUSE_WITH_CUDA
+  if (device.type == DeviceType::kCuda) {
+    return cuda::fill_bytes(to, byte, bytes, device.index, stream);
+  }
+#endif
+  std::memset(to, byte, bytes);
+}
+
 void synchronize([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
 #ifdef MOEFUSE_WITH_CUDA
   if (device.type == DeviceType::kCuda) cuda::synchronize(device.index, stream);

@@ -21,6 +21,9 @@ std::shared_ptr<void> allocate_memory(std::size_t bytes, Device device);
 // Copies between the host and `device`, or within it, in stream order, and waits for the copy.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device, Stream stream);
 
+// In stream order.
+void fill_bytes(void* to, int byte, std::size_t bytes, Device device, Stream stream);
+
 // Waits for the stream's work. The CPU has none.
 void synchronize(Device device, Stream stream);
 

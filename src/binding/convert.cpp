@@ -41,6 +41,10 @@ Device to_device(DLDevice device, std::string_view name) {
   throw UnsupportedError(std::string(name) + " is on neither the CPU nor an NVIDIA GPU");
 }
 
+DLDevice dlpack_device(Device device) {
+  return {device.type == DeviceType::kCpu ? kDLCPU : kDLCUDA, device.index};
+}
+
 const DLTensor& dense_tensor(ffi::AnyView argument, std::string_view name) {
   const auto tensor = argument.try_cast<DLTensor*>();
   if (!tensor) {
@@ -84,6 +88,21 @@ TensorView to_rows(ffi::AnyView tensor, std::string_view name) {
   return view;
 }
 
+ffi::Any from_view(const TensorView& view, std::shared_ptr<void> owner) {
+  struct Shared {
+    std::shared_ptr<void> owner;
+    void* data;
+
+    void AllocData(DLTensor* tensor) const { tensor->data = data; }
+    void FreeData(DLTensor* /*tensor*/) const {}
+  };
+  if (owner == nullptr) return nullptr;
+  const auto* dtype = std::ranges::find(kDTypes, view.dtype, &std::pair<DLDataType, DType>::second);
+  return ffi::Tensor::FromNDAlloc(Shared{std::move(owner), view.data},
+                                  {view.shape.data(), static_cast<std::size_t>(view.rank)},
+                                  dtype->first, dlpack_device(view.device));
+}
+
 Device to_device(int index) { return index < 0 ? Device{} : Device{DeviceType::kCuda, index}; }
 
 int from_device(Device device) { return device.type == DeviceType::kCpu ? -1 : device.index; }
@@ -94,9 +113,9 @@ Stream current_stream(Device device) {
 
 ffi::Tensor torch_bytes(std::size_t bytes, Device device) {
   const auto size = static_cast<std::int64_t>(bytes);
-  const DLDevice where{device.type == DeviceType::kCpu ? kDLCPU : kDLCUDA, device.index};
   try {
-    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {&size, 1}, {kDLUInt, 8, 1}, where);
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {&size, 1}, {kDLUInt, 8, 1},
+                                     dlpack_device(device));
   } catch (const ffi::Error& error) {
     if (error.kind() != "MemoryError") throw;
     throw ffi::Error("OutOfMemoryError", error.message(), "");

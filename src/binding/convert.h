@@ -28,6 +28,9 @@ TensorView to_view(ffi::AnyView tensor, std::string_view name);
 // The same, with every dimension but the last merged into one.
 TensorView to_rows(ffi::AnyView tensor, std::string_view name);
 
+// A tensor that shares `owner`'s memory, or None without an owner.
+ffi::Any from_view(const TensorView& view, std::shared_ptr<void> owner);
+
 template <typename T>
 std::optional<T> to_optional(ffi::AnyView value) {
   return value == nullptr ? std::nullopt : std::optional(value.cast<T>());

@@ -9,6 +9,8 @@ ffi::String library_version() { return std::string(version()); }
 
 bool has_cuda() { return built_with_cuda(); }
 
+ffi::String missing_gpu_reason() { return why_no_gpu(); }
+
 ffi::Array<ffi::String> list_backends(int device) {
   ffi::Array<ffi::String> names;
   for (const std::string& name : backends(to_device(device))) names.push_back(name);
@@ -31,6 +33,7 @@ ffi::Array<Record> list_devices() {
 
 MOEFUSE_EXPORT(library_version)
 MOEFUSE_EXPORT(has_cuda)
+MOEFUSE_EXPORT(missing_gpu_reason)
 MOEFUSE_EXPORT(list_backends)
 MOEFUSE_EXPORT(list_devices)
 

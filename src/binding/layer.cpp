@@ -1,8 +1,7 @@
-#include "moefuse/layer.h"
+#include "binding/layer.h"
 
 #include <string>
 
-#include "binding/convert.h"
 #include "binding/quantize.h"
 #include "binding/router.h"
 
@@ -20,6 +19,10 @@ std::vector<T> to_vector(const ffi::Any& list) {
   return {values.begin(), values.end()};
 }
 
+}  // namespace
+
+Stream stream_of(ffi::AnyView anchor) { return current_stream(to_view(anchor, "anchor").device); }
+
 Activation to_activation(const Record& record) {
   return {parse_activation(field<std::string>(record, "name")), to_vector<float>(record["alpha"]),
           to_vector<float>(record["beta"]), to_vector<float>(record["limit"])};
@@ -35,20 +38,25 @@ Weights to_weights(const Record& record) {
           .h_scale = to_optional<float>(record["h_scale"])};
 }
 
+namespace {
+
 LayerOptions to_options(const Record& record) {
-  LayerOptions options{.activation = to_activation(field<Record>(record, "activation")),
-                       .gate_up = parse_gate_up(field<std::string>(record, "gate_up")),
-                       .num_experts = to_optional<int>(record["num_experts"]),
-                       .expert_offset = field<int>(record, "expert_offset"),
-                       .expert_map = to_vector<std::int32_t>(record["expert_map"]),
-                       .shared_experts = field<int>(record, "shared_experts"),
-                       .weight_on_input = field<bool>(record, "weight_on_input"),
-                       .act_format = parse_act_format(field<std::string>(record, "act_format")),
-                       .allow_requantize = field<bool>(record, "allow_requantize"),
-                       .slice_tokens = to_optional<int>(record["slice_tokens"]),
-                       .batch_invariant = field<bool>(record, "batch_invariant"),
-                       .backend = field<std::string>(record, "backend"),
-                       .allocate = allocate_from_torch};
+  LayerOptions options{
+      .activation = to_activation(field<Record>(record, "activation")),
+      .gate_up = parse_gate_up(field<std::string>(record, "gate_up")),
+      .num_experts = to_optional<int>(record["num_experts"]),
+      .expert_offset = field<int>(record, "expert_offset"),
+      .expert_map = to_vector<std::int32_t>(record["expert_map"]),
+      .shared_experts = field<int>(record, "shared_experts"),
+      .weight_on_input = field<bool>(record, "weight_on_input"),
+      .act_format = parse_act_format(field<std::string>(record, "act_format")),
+      .allow_requantize = field<bool>(record, "allow_requantize"),
+      .slice_tokens = to_optional<int>(record["slice_tokens"]),
+      .batch_invariant = field<bool>(record, "batch_invariant"),
+      .backend = field<std::string>(record, "backend"),
+      .allocate = allocate_from_torch,
+      .capacity = to_optional<int>(record["capacity"]),
+      .expert_tensors = to_expert_tensors(field<Record>(record, "expert_tensors"))};
   if (record["router"] != nullptr) {
     options.router = to_router(field<ffi::Array<ffi::Any>>(record, "router"));
   }
@@ -62,12 +70,6 @@ ffi::Array<ffi::Any> from_tactic(const Tactic& tactic) {
   return {std::string(name_of(tactic.kernel)), tactic.tile_tokens, tactic.gemm1_split,
           tactic.gemm2_split};
 }
-
-MoE& layer_of(Handle handle) { return *from_handle<MoE>(handle); }
-
-// Calls that do no work on a tensor of their own take an `anchor`, which is any tensor on the
-// layer's device, so that tvm-ffi passes that device's current stream, and torch's allocator.
-Stream stream_of(ffi::AnyView anchor) { return current_stream(to_view(anchor, "anchor").device); }
 
 bool pair_is_supported(const std::string& format, const std::string& act_format) {
   return is_supported(parse_format(format), parse_act_format(act_format));

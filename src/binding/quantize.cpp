@@ -10,17 +10,7 @@ namespace {
 
 std::string_view text_of(const ffi::String& text) { return {text.data(), text.size()}; }
 
-// [dtype, size, size, ...], or None for an absent tensor.
-ffi::Any from_layout(const TensorView& tensor) {
-  if (!tensor.present()) return nullptr;
-  // These two are stored as bytes, which every torch operation accepts.
-  const bool bytes = tensor.dtype == DType::kFloat4E2M1x2 || tensor.dtype == DType::kFloat8E8M0;
-  ffi::Array<ffi::Any> layout{std::string(name_of(bytes ? DType::kUInt8 : tensor.dtype))};
-  for (const std::int64_t size : shape_of(tensor)) layout.push_back(size);
-  return layout;
-}
-
-ffi::Array<ffi::Any> from_layout(const QuantizedView& tensor) {
+ffi::Array<ffi::Any> from_layouts(const QuantizedView& tensor) {
   return {from_layout(tensor.data), from_layout(tensor.scale), from_layout(tensor.tensor_scale)};
 }
 
@@ -29,6 +19,15 @@ TensorScale to_tensor_scale(bool given) {
 }
 
 }  // namespace
+
+ffi::Any from_layout(const TensorView& tensor) {
+  if (!tensor.present()) return nullptr;
+  // These two are stored as bytes, which every torch operation accepts.
+  const bool bytes = tensor.dtype == DType::kFloat4E2M1x2 || tensor.dtype == DType::kFloat8E8M0;
+  ffi::Array<ffi::Any> layout{std::string(name_of(bytes ? DType::kUInt8 : tensor.dtype))};
+  for (const std::int64_t size : shape_of(tensor)) layout.push_back(size);
+  return layout;
+}
 
 QuantizedView to_quantized(ffi::AnyView tensor, std::string_view name) {
   const auto parts = tensor.as<ffi::Array<ffi::Any>>();
@@ -59,12 +58,12 @@ double format_bytes(const ffi::String& format, int columns, ffi::AnyView group_s
 
 ffi::Array<ffi::Any> weights_layout(ffi::AnyView weights, const ffi::String& format,
                                     ffi::AnyView group_size) {
-  return from_layout(quantized_layout(to_view(weights, "tensor"), parse_format(text_of(format)),
-                                      to_optional<int>(group_size)));
+  return from_layouts(quantized_layout(to_view(weights, "tensor"), parse_format(text_of(format)),
+                                       to_optional<int>(group_size)));
 }
 
 ffi::Array<ffi::Any> activations_layout(ffi::AnyView x, const ffi::String& format) {
-  return from_layout(quantized_layout(to_view(x, "x"), parse_act_format(text_of(format))));
+  return from_layouts(quantized_layout(to_view(x, "x"), parse_act_format(text_of(format))));
 }
 
 void check_multipliers(ffi::AnyView tensor_scale) {

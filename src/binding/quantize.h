@@ -11,4 +11,7 @@ namespace moefuse::binding {
 // [format, data, scale, tensor_scale, zero_point, row offset, column offset].
 QuantizedView to_quantized(ffi::AnyView tensor, std::string_view name);
 
+// [dtype, size, size, ...], or None for an absent tensor.
+ffi::Any from_layout(const TensorView& tensor);
+
 }  // namespace moefuse::binding

@@ -82,21 +82,34 @@ class CpuBackend final : public Backend {
         kernel_(has_fp32_scales(spec.act_format) ? *set.fp32_kernel : *set.kernel),
         input_dtype_(kernel_.geometry.paired ? DType::kBFloat16 : DType::kFloat32),
         spec_(spec),
-        w1_(kernel_.geometry, weights.gate, up_of(weights), spec.allocate),
-        w2_(kernel_.geometry, weights.down, nullptr, spec.allocate),
-        x_scale_(weights.x_scale),
-        h_scale_(weights.h_scale) {}
+        w1_(kernel_.geometry, weights.gemm(0)),
+        w2_(kernel_.geometry, weights.gemm(1)) {}
 
   [[nodiscard]] std::string_view name() const override { return name_; }
 
-  void reload(const ExpertWeights& weights, Stream /*stream*/) override {
-    w1_.pack(weights.gate, up_of(weights));
-    w2_.pack(weights.down, nullptr);
+  [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return false; }
+
+  [[nodiscard]] std::vector<RowShape> own_rows() const override {
+    return {{"w1_packed", w1_.row_bytes()}, {"w2_packed", w2_.row_bytes()}};
+  }
+
+  void bind(const Binding& rows) override {
+    w1_.bind(rows.own[0], spec_.stored_experts());
+    w2_.bind(rows.own[1], spec_.stored_experts());
+    activation_params_ = rows.activation_params;
+  }
+
+  void pack(int first_row, const ExpertWeights& weights, Stream /*stream*/) override {
+    w1_.pack(first_row, weights.gemm(0));
+    w2_.pack(first_row, weights.gemm(1));
     x_scale_ = weights.x_scale;
     h_scale_ = weights.h_scale;
   }
 
-  [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return false; }
+  void unpack(int first_row, const ExpertWeights& out, Stream /*stream*/) const override {
+    w1_.unpack(first_row, out.gemm(0));
+    w2_.unpack(first_row, out.gemm(1));
+  }
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
     Arena arena;
@@ -140,10 +153,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  [[nodiscard]] const Projection* up_of(const ExpertWeights& weights) const {
-    return is_gated(spec_.activation) ? &weights.up : nullptr;
-  }
-
   Scratch cut(Arena& arena, std::size_t tokens, int top_k) const {
     const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
     const std::size_t input_size = kernel_.geometry.paired ? 2 : 4;
@@ -223,7 +232,7 @@ class CpuBackend final : public Backend {
                    .outputs = outputs.data(),
                    .skips_panels = free_decoding && tile.tokens <= kMostTokensWithoutPanels,
                    .activation = activation,
-                   .params = spec_.activation_params[tile.expert],
+                   .params = activation_params_[tile.expert],
                    .gated = is_gated(activation),
                    .feeds_gemm = &weights == &w1_});
     });
@@ -269,8 +278,9 @@ class CpuBackend final : public Backend {
   LayerSpec spec_;
   PackedWeights w1_;
   PackedWeights w2_;
-  float x_scale_;
-  float h_scale_;
+  const ActivationParams* activation_params_ = nullptr;
+  float x_scale_ = 1.0F;
+  float h_scale_ = 1.0F;
 };
 
 }  // namespace

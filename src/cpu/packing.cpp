@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <memory>
 
 #include "backend/parallel.h"
 
@@ -12,7 +13,6 @@ namespace moefuse::cpu {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
-constexpr std::size_t kPrefetchRoom = 64 << 10;  // Keeps the kernels' prefetch addresses valid.
 
 ScaleKind scale_kind_of(const Geometry& geometry, const Projection& projection) {
   const Matrix& weights = projection.weights;
@@ -63,18 +63,21 @@ BandFormat band_format(const Geometry& geometry, const Projection& projection) {
           .band_bytes = groups * header + rows * (weights.row_bytes() + (bias ? 8 : 4))};
 }
 
-// Moves eight four-bit codes, lowest first, from 0 1 2 3 4 5 6 7 to 0 2 4 6 1 3 5 7.
+// Moves eight four-bit codes, lowest first, from 0 1 2 3 4 5 6 7 to 0 2 4 6 1 3 5 7, or back.
+template <bool kForwards>
 std::uint32_t evens_then_odds(std::uint32_t codes) {
   const auto swap_bits = [&](std::uint32_t mask, int distance) {
     const std::uint32_t difference = (codes ^ (codes >> distance)) & mask;
     codes ^= difference | difference << distance;
   };
+  if (!kForwards) swap_bits(0x0000FF00U, 8);
   swap_bits(0x00F000F0U, 4);
-  swap_bits(0x0000FF00U, 8);
+  if (kForwards) swap_bits(0x0000FF00U, 8);
   return codes;
 }
 
-// Writes one row of a band: lane `lane` of vector `vector`.
+// Packs or unpacks one row of a band: lane `lane` of vector `vector`.
+template <bool kPacks>
 struct RowPacker {
   Geometry geometry;
   BandFormat format;
@@ -87,27 +90,38 @@ struct RowPacker {
   [[nodiscard]] int band_rows() const { return geometry.vectors * geometry.lanes; }
   [[nodiscard]] int position() const { return vector * geometry.lanes + lane; }
 
-  void write(std::uint8_t* band) const {
+  // Copies between a band and the caller's tensor, changing the value as `change` does.
+  template <typename T, typename Change = std::identity>
+  static void move(std::uint8_t* packed, const void* plain, const Change& change = {}) {
+    T value;
+    std::memcpy(&value, kPacks ? plain : packed, sizeof value);
+    value = change(value);
+    std::memcpy(kPacks ? packed : const_cast<void*>(plain), &value, sizeof value);
+  }
+
+  void transfer(std::uint8_t* band) const {
     const Matrix& weights = projection.weights;
     const int line_columns = 32 / bits_per_element(format.element);
     const std::uint8_t* codes = weights.row_data(expert, row);
     std::int64_t scale_index = weights.scale_index(expert, row, 0);
     for (int column = 0, end = format.group_columns - format.column_offset; column < format.columns;
          column = end, end += format.group_columns) {
-      write_header(band, scale_index++);
+      transfer_header(band, scale_index++);
       band += format.header_bytes;
       const std::ptrdiff_t lines = (std::min(end, format.columns) - column) / line_columns;
-      write_lines(band + std::ptrdiff_t{4} * vector * geometry.lanes, codes, lines);
+      transfer_lines(band + std::ptrdiff_t{4} * vector * geometry.lanes, codes, lines);
       codes += 4 * lines;
       band += 4 * lines * band_rows();
     }
+    if (!kPacks) return;
     auto* footer = reinterpret_cast<float*>(band);
     footer[position()] = multiplier();
     if (format.bias) footer[band_rows() + position()] = projection.bias.value(expert, row, 0);
   }
 
-  void write_header(std::uint8_t* header, std::int64_t index) const {
+  void transfer_header(std::uint8_t* header, std::int64_t index) const {
     const Matrix& weights = projection.weights;
+    if (!kPacks && weights.block_rows > 1) return;
     if (format.scale_kind == ScaleKind::kTwoBlocks) {
       // Lanes are written in order, and their scale changes at most once.
       TwoBlocks& blocks = reinterpret_cast<TwoBlocks*>(header)[vector];
@@ -117,36 +131,40 @@ struct RowPacker {
       blocks.second = scale;
     } else if (const std::ptrdiff_t size = scale_size(format.scale_kind); size > 0) {
       const auto* scale = static_cast<const std::uint8_t*>(weights.scale) + index * size;
-      for (int byte = 0; byte < size; ++byte) header[position() * size + byte] = scale[byte];
+      for (int byte = 0; byte < size; ++byte) {
+        move<std::uint8_t>(header + position() * size + byte, scale + byte);
+      }
     }
     if (format.zero_points) {
-      header[format.header_bytes - band_rows() + position()] = weights.zero_point[index] + 128;
+      move<std::uint8_t>(header + format.header_bytes - band_rows() + position(),
+                         weights.zero_point + index, [](std::uint8_t zero) { return zero ^ 128; });
     }
   }
 
   // A paired E4M3 line suits the byte unpacks, which work on 16 bytes, here of rows a to d:
   //
   //   a0 a1 b0 b1 c0 c1 d0 d1 a2 a3 b2 b3 c2 c3 d2 d3
-  void write_lines(std::uint8_t* line, const std::uint8_t* codes, std::ptrdiff_t lines) const {
+  void transfer_lines(std::uint8_t* line, const std::uint8_t* codes, std::ptrdiff_t lines) const {
     const std::ptrdiff_t stride = std::ptrdiff_t{4} * band_rows();
     const std::uint8_t* end = codes + 4 * lines;
     if (format.element != Element::kE4M3) {
       const bool nibbles = format.element != Element::kBf16;
       for (line += std::ptrdiff_t{4} * lane; codes < end; codes += 4, line += stride) {
-        std::uint32_t word = 0;
-        std::memcpy(&word, codes, 4);
-        if (nibbles) word = evens_then_odds(word);
-        std::memcpy(line, &word, 4);
+        move<std::uint32_t>(line, codes, [&](std::uint32_t word) {
+          return nibbles ? evens_then_odds<kPacks>(word) : word;
+        });
       }
     } else if (geometry.paired) {
       for (line += lane / 4 * 16 + lane % 4 * 2; codes < end; codes += 4, line += stride) {
-        std::memcpy(line, codes, 2);
-        std::memcpy(line + 8, codes + 2, 2);
+        move<std::uint16_t>(line, codes);
+        move<std::uint16_t>(line + 8, codes + 2);
       }
     } else {
       const std::ptrdiff_t lanes = geometry.lanes;
       for (line += lane; codes < end; codes += 4, line += stride) {
-        for (int column = 0; column < 4; ++column) line[column * lanes] = codes[column];
+        for (int column = 0; column < 4; ++column) {
+          move<std::uint8_t>(line + column * lanes, codes + column);
+        }
       }
     }
   }
@@ -183,39 +201,47 @@ struct RowPacker {
 
 }  // namespace
 
-PackedWeights::PackedWeights(const Geometry& geometry, const Projection& main, const Projection* up,
-                             const Allocator& allocate)
+PackedWeights::PackedWeights(const Geometry& geometry, const GemmSource& shape)
     : geometry_(geometry),
-      format_(band_format(geometry, main)),
-      outputs_(main.weights.rows),
-      band_outputs_(geometry.vectors * geometry.lanes / (up == nullptr ? 1 : 2)) {
-  std::size_t bytes = format_.band_bytes * bands() * main.weights.experts + kPrefetchRoom;
-  memory_ = std::static_pointer_cast<std::uint8_t>(allocate(bytes, Device{}));
+      format_(band_format(geometry, shape.first)),
+      outputs_(shape.first.weights.rows),
+      band_outputs_(geometry.vectors * geometry.lanes / (shape.gated ? 2 : 1)) {}
+
+void PackedWeights::bind(std::byte* rows, int experts) {
+  rows_ = reinterpret_cast<std::uint8_t*>(rows);
   // Streaming crosses a small page every fraction of a microsecond. The kernel may decline.
-  if (void* start = memory_.get(); std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+  std::size_t bytes = row_bytes() * experts;
+  if (void* start = rows; std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
-  pack(main, up);
 }
 
-void PackedWeights::pack(const Projection& main, const Projection* up) {
-  parallel_for(std::int64_t{main.weights.experts} * bands(), [&](std::int64_t task) {
+template <bool kPacks>
+void PackedWeights::transfer(int first_row, const GemmSource& plain) const {
+  parallel_for(std::int64_t{plain.first.weights.experts} * bands(), [&](std::int64_t task) {
     const int expert = static_cast<int>(task / bands());
     const int index = static_cast<int>(task % bands());
     for (int position = 0; position < geometry_.vectors * geometry_.lanes; ++position) {
       // Rows past the matrix's end repeat its last one, and their results are dropped.
       const int row = std::min(index * band_outputs_ + position % band_outputs_, outputs_ - 1);
-      const Projection& projection = up != nullptr && position >= band_outputs_ ? *up : main;
-      RowPacker{geometry_,
-                format_,
-                projection,
-                expert,
-                row,
-                position / geometry_.lanes,
-                position % geometry_.lanes}
-          .write(band(expert, index));
+      RowPacker<kPacks>{geometry_,
+                        format_,
+                        position < band_outputs_ ? plain.first : plain.second,
+                        expert,
+                        row,
+                        position / geometry_.lanes,
+                        position % geometry_.lanes}
+          .transfer(band(first_row + expert, index));
     }
   });
+}
+
+void PackedWeights::pack(int first_row, const GemmSource& source) {
+  transfer<true>(first_row, source);
+}
+
+void PackedWeights::unpack(int first_row, const GemmSource& out) const {
+  transfer<false>(first_row, out);
 }
 
 }  // namespace moefuse::cpu

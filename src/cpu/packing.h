@@ -1,37 +1,41 @@
-// Reorders weights into the bands of cpu/kernel.h.
+// Reorders weights into the bands of cpu/kernel.h, and back.
 #pragma once
-
-#include <memory>
 
 #include "backend/backend.h"
 #include "cpu/kernel.h"
 
 namespace moefuse::cpu {
 
-// W1 or W2 of every expert. `up` is null unless the matrix is gated.
+// W1 or W2 of every expert. An expert's row is its bands.
 class PackedWeights {
  public:
-  PackedWeights(const Geometry& geometry, const Projection& main, const Projection* up,
-                const Allocator& allocate);
+  PackedWeights(const Geometry& geometry, const GemmSource& shape);
 
-  // Takes weights of the format and shape that the constructor saw.
-  void pack(const Projection& main, const Projection* up);
+  void bind(std::byte* rows, int experts);
 
+  // These take weights of the format and shape that the constructor saw.
+  void pack(int first_row, const GemmSource& source);
+  void unpack(int first_row, const GemmSource& out) const;
+
+  [[nodiscard]] std::size_t row_bytes() const { return format_.band_bytes * bands(); }
   [[nodiscard]] const BandFormat& format() const { return format_; }
   [[nodiscard]] int outputs() const { return outputs_; }
   [[nodiscard]] int band_outputs() const { return band_outputs_; }
   [[nodiscard]] int bands() const { return ceil_div(outputs_, band_outputs_); }
 
   [[nodiscard]] std::uint8_t* band(int expert, int band) const {
-    return memory_.get() + (std::int64_t{expert} * bands() + band) * format_.band_bytes;
+    return rows_ + (std::int64_t{expert} * bands() + band) * format_.band_bytes;
   }
 
  private:
+  template <bool kPacks>
+  void transfer(int first_row, const GemmSource& plain) const;
+
   Geometry geometry_;
   BandFormat format_;
   int outputs_;
   int band_outputs_;
-  std::shared_ptr<std::uint8_t> memory_;
+  std::uint8_t* rows_ = nullptr;
 };
 
 }  // namespace moefuse::cpu

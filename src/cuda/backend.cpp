@@ -6,13 +6,13 @@
 #include <array>
 
 #include "backend/arena.h"
-#include "cuda/gemm/mma/gemm.h"
-#include "cuda/gemm/wgmma/gemm.h"
+#include "backend/memory.h"
 #include "cuda/planner.h"
 #include "cuda/routing/sort.h"
 #include "cuda/rows/combine.h"
 #include "cuda/rows/spread_rows.h"
 #include "cuda/rows/stage_rows.h"
+#include "cuda/weights/pack.h"
 #include "cuda/weights/weights.h"
 
 namespace moefuse::cuda {
@@ -34,7 +34,7 @@ struct Workspace {
   unsigned* tickets = nullptr;
   int* local_pairs = nullptr;
   int* block_counts = nullptr;
-  int* places = nullptr;
+  FamilyScratch family;
   TileList tiles;
   Operand x;
   std::uint8_t* h_values = nullptr;  // BF16.
@@ -42,54 +42,84 @@ struct Workspace {
   std::uint8_t* y = nullptr;         // Until GEMM2, the spread rows of x and their scales.
 };
 
+Problem problem_of(const LayerSpec& spec, const ExpertWeights& weights) {
+  const int device = spec.device.index;
+  Problem problem{
+      spec,
+      {describe_weights(spec, weights.gemm(0)), describe_weights(spec, weights.gemm(1))},
+      {attribute(cudaDevAttrMultiProcessorCount, device),
+       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+       attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)}};
+  problem.gemms[0].activation = spec.activation;
+  return problem;
+}
+
+// What belongs to the layer and not to an expert.
+struct Constants {
+  float static_scales[2];  // Of x and of h.
+  int scratch;
+};
+
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const LayerSpec& spec, const ExpertWeights& weights, bool chained, bool has_wgmma,
-             Stream stream)
-      : spec_(spec),
-        limits_{attribute(cudaDevAttrMultiProcessorCount, spec.device.index),
-                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, spec.device.index),
-                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, spec.device.index)},
+  GpuBackend(const LayerSpec& spec, const ExpertWeights& weights, bool chained, bool hopper)
+      : problem_(problem_of(spec, weights)),
+        planner_(problem_, hopper),
+        name_(hopper ? "hopper" : "portable"),
         chained_(chained),
-        has_wgmma_(has_wgmma),
-        weights_{DeviceWeights(spec, weights.gate, up_of(weights)),
-                 DeviceWeights(spec, weights.down, nullptr)},
-        planner_(spec, weights_[0].view(), weights_[1].view(), limits_, has_wgmma) {
-    const std::size_t params_bytes = spec.activation_params.size() * sizeof(ActivationParams);
-    constants_ = spec.allocate(2 * sizeof(float) + params_bytes, spec.device);
-    auto* params = reinterpret_cast<ActivationParams*>(static_scales() + 2);
-    upload(params, spec.activation_params.data(), params_bytes, stream);
-    weights_[0].set_activation(spec.activation, params);
-    weights_[1].set_activation(ActivationKind::kIdentity, params);
-    for (int i = 0; i < 2; ++i) {
-      mma::configure(weights_[i].view().policy, limits_);
-      if (has_wgmma) maps_[i] = wgmma::configure(weights_[i].view(), limits_);
-    }
-    check_weights(weights, stream);
-    reload(weights, stream);
-  }
+        constants_(
+            std::static_pointer_cast<Constants>(spec.allocate(sizeof(Constants), spec.device))) {}
 
-  [[nodiscard]] std::string_view name() const override {
-    return has_wgmma_ ? "hopper" : "portable";
-  }
+  [[nodiscard]] std::string_view name() const override { return name_; }
 
   void check_weights(const ExpertWeights& weights, Stream stream) const override {
     const DeviceGuard guard(spec_.device.index);
-    weights_[0].require_packable("w1", weights.gate, stream);
-    if (up_of(weights) != nullptr) weights_[0].require_packable("w1", weights.up, stream);
-    weights_[1].require_packable("w2", weights.down, stream);
-  }
-
-  void reload(const ExpertWeights& weights, Stream stream) override {
-    const DeviceGuard guard(spec_.device.index);
-    weights_[0].load(weights.gate, up_of(weights), stream);
-    weights_[1].load(weights.down, nullptr, stream);
-    const std::array scales{weights.x_scale, weights.h_scale};
-    upload(static_scales(), scales.data(), sizeof scales, stream);
+    for (int i = 0; i < 2; ++i) {
+      require_packable(gemms_[i], weights.gemm(i), spec_.allow_requantize, &constants_->scratch,
+                       stream);
+    }
   }
 
   [[nodiscard]] bool borrows_weights(int gemm) const override {
-    return !is_packed(weights_.at(gemm - 1).view().policy);
+    return !is_packed(gemms_.at(gemm - 1).policy);
+  }
+
+  [[nodiscard]] std::vector<RowShape> own_rows() const override {
+    std::vector<RowShape> shapes;
+    list_rows(gemms_[0], "w1", shapes);
+    list_rows(gemms_[1], "w2", shapes);
+    return shapes;
+  }
+
+  void bind(const Binding& rows) override {
+    const DeviceGuard guard(spec_.device.index);
+    std::span own = rows.own;
+    for (int i = 0; i < 2; ++i) {
+      bind_weights(problem_.gemms[i], rows.in_place.gemm(i), own);
+      problem_.gemms[i].activation_params = rows.activation_params;
+    }
+    for (const auto& family : planner_.families()) family->prepare();
+  }
+
+  void pack(int first_row, const ExpertWeights& weights, Stream stream) override {
+    const DeviceGuard guard(spec_.device.index);
+    for (int i = 0; i < 2; ++i) {
+      cuda::pack(gemms_[i], first_row, weights.gemm(i).first, weights.gemm(i).second, stream);
+    }
+    const std::array scales{weights.x_scale, weights.h_scale};
+    copy_and_wait(constants_->static_scales, scales.data(), sizeof scales, spec_.device, stream);
+  }
+
+  void unpack(int first_row, const ExpertWeights& out, Stream stream) const override {
+    const DeviceGuard guard(spec_.device.index);
+    for (int i = 0; i < 2; ++i) {
+      require_unpackable(gemms_[i], out.gemm(i).name, first_row, out.down.weights.experts,
+                         spec_.device, stream);
+    }
+    for (int i = 0; i < 2; ++i) {
+      cuda::unpack(gemms_[i], first_row, out.gemm(i).first.weights, out.gemm(i).second.weights,
+                   stream);
+    }
   }
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
@@ -109,82 +139,71 @@ class GpuBackend final : public Backend {
   void run(const Pass& pass) const override {
     const DeviceGuard guard(spec_.device.index);
     const Queue queue{pass.stream, chained_};
-    const int tokens = pass.x.rows;
-    const int pairs = tokens * pass.routes.slots();
+    const PassShape shape{pass.x.rows, pass.routes.top_k};
+    const Family& family = planner_.family_of(pass.tactic);
+    const Forms forms = family.forms(shape, pass.tactic);
     Arena arena(pass.workspace);
-    const Workspace space = lay_out(arena, tokens, pass.routes.top_k);
+    const Workspace space = lay_out(arena, shape.tokens, shape.top_k);
 
-    Gemm gemm;
-    gemm.routes = pass.routes;
-    const Sorter sorter = planner_.sorter(tokens, pass.routes.top_k, pass.tactic);
-    if (sorter == Sorter::kKernel) gemm.tiles = space.tiles;
-    gemm.tiles.tile_tokens = pass.tactic.tile_tokens;
-    gemm.tiles.capacity = sorter == Sorter::kNobody ? pairs
-                                                    : tile_capacity(pairs, spec_.stored_experts(),
-                                                                    pass.tactic.tile_tokens);
-    const bool spreads = planner_.spreads_input(tokens, pass.routes.top_k, pass.tactic);
-    if (sorter == Sorter::kKernel) {
-      gemm.ticket = space.tickets;
-      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets,
-                  space.local_pairs, spreads ? space.places : nullptr},
-                 queue);
-    } else if (sorter == Sorter::kEveryBlock) {
-      gemm.tiles.unsorted_pairs = pairs;
-    }
-
-    gemm.input = input_of_gemm1(pass, space.x, queue);
+    Gemm gemm{.weights = gemms_[0], .routes = pass.routes};
+    sort(gemm, pass, forms, space, queue);
+    gemm.input = input_of_gemm1(pass, forms, space.x, queue);
     gemm.input.pairs_per_row = pass.routes.slots();
     gemm.input.weighted = spec_.weight_on_input;
-    gemm.routes_are_ready = spreads || gemm.input.rows == space.x.rows;
-    if (spreads) spread(gemm.input, pass, space, queue);
-    gemm.output = output_of_gemm1(pass.tactic, space);
-    gemm.output.sorted = pass.tactic.kernel == Kernel::kWgmma;
-    multiply(0, gemm, pass, queue);
+    gemm.routes_are_ready = forms.sorted_x || gemm.input.rows == space.x.rows;
+    if (forms.sorted_x) spread(gemm.input, pass, space, queue);
+    gemm.output = output_of_gemm1(forms, space);
+    family.launch(0, gemm, shape, pass.tactic, queue);
 
-    gemm.input = input_of_gemm2(pass, space, gemm.output, queue);
-    gemm.input.sorted = gemm.output.sorted;
+    gemm.weights = gemms_[1];
+    gemm.input = input_of_gemm2(pass, forms, space, queue);
+    gemm.input.sorted = forms.sorted_h;
     gemm.output = {.rows = pass.finalize ? space.y : static_cast<std::uint8_t*>(pass.out)};
     if (gemm.ticket != nullptr) ++gemm.ticket;
     gemm.routes_are_ready = true;
-    multiply(1, gemm, pass, queue);
+    family.launch(1, gemm, shape, pass.tactic, queue);
 
     if (pass.finalize) {
-      combine({pass.routes, tokens, spec_.hidden, !spec_.weight_on_input, space.y, pass.out,
+      combine({pass.routes, shape.tokens, spec_.hidden, !spec_.weight_on_input, space.y, pass.out,
                pass.out_dtype},
               queue);
     }
   }
 
  private:
-  [[nodiscard]] const Projection* up_of(const ExpertWeights& weights) const {
-    return is_gated(spec_.activation) ? &weights.up : nullptr;
-  }
+  [[nodiscard]] bool reads_fp8(int gemm) const { return has_fp8_operands(gemms_[gemm].policy); }
 
-  // Of x and of h.
-  [[nodiscard]] float* static_scales() const { return static_cast<float*>(constants_.get()); }
-
-  [[nodiscard]] bool reads_fp8(int gemm) const {
-    return has_fp8_operands(weights_[gemm].view().policy);
-  }
-
-  // The source is pageable, so the runtime has taken a copy by the time this returns.
-  static void upload(void* to, const void* from, std::size_t bytes, Stream stream) {
-    check(
-        cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)),
-        "copying constants to the GPU");
+  // Gives the GEMMs their list of tiles, and their counters if a kernel clears those.
+  void sort(Gemm& gemm, const Pass& pass, const Forms& forms, const Workspace& space,
+            const Queue& queue) const {
+    const int pairs = pass.x.rows * pass.routes.slots();
+    const int width = pass.tactic.tile_tokens;
+    if (forms.sorter == Sorter::kKernel) gemm.tiles = space.tiles;
+    gemm.tiles.tile_tokens = width;
+    gemm.tiles.capacity = forms.sorter == Sorter::kNobody
+                              ? pairs
+                              : tile_capacity(pairs, spec_.stored_experts(), width);
+    if (forms.sorter == Sorter::kKernel) {
+      gemm.ticket = space.tickets;
+      sort_pairs({pass.routes, pairs, gemm.tiles, space.block_counts, space.tickets,
+                  space.local_pairs, forms.sorted_x ? space.family.places : nullptr},
+                 queue);
+    } else if (forms.sorter == Sorter::kEveryBlock) {
+      gemm.tiles.unsorted_pairs = pairs;
+    }
   }
 
   Workspace lay_out(Arena& arena, std::int64_t tokens, int top_k) const {
     const std::int64_t pairs = tokens * (top_k + spec_.shared_experts);
     const auto operand = [&](int gemm, std::int64_t rows) {
-      const GemmWeights& weights = weights_[gemm].view();
+      const GemmWeights& weights = gemms_[gemm];
       return Operand{arena.take<std::uint8_t>(rows * input_row_bytes(weights)),
                      reads_fp8(gemm) ? arena.take<float>(rows * weights.depth_blocks()) : nullptr};
     };
     Workspace space;
     space.tickets = arena.take<unsigned>(2);
     space.local_pairs = arena.take<int>(1);
-    space.places = arena.take<int>(pairs);
+    for (const auto& family : planner_.families()) family->reserve(arena, pairs, space.family);
     space.block_counts = arena.take<int>(std::int64_t{kMaxSortBlocks} * spec_.stored_experts());
     space.tiles.entries = arena.take<TileGroup>(pairs);
     space.tiles.pairs = arena.take<int>(pairs);
@@ -199,7 +218,7 @@ class GpuBackend final : public Backend {
   // Describes what stage_rows writes for a GEMM. `tensor_scale` is the rows' own or the static one.
   [[nodiscard]] GemmInput staged_input(int gemm, const Operand& operand,
                                        const float* tensor_scale) const {
-    GemmInput input{operand.rows, input_row_bytes(weights_[gemm].view())};
+    GemmInput input{operand.rows, input_row_bytes(gemms_[gemm])};
     if (!reads_fp8(gemm) || spec_.act_format == ActFormat::kFp8Tensor) {
       input.tensor_scale = tensor_scale;
     } else if (spec_.act_format == ActFormat::kFp8Block) {
@@ -210,15 +229,9 @@ class GpuBackend final : public Backend {
     return input;
   }
 
-  [[nodiscard]] bool quantizes_input(int gemm, const Pass& pass) const {
-    return pass.tactic.kernel == Kernel::kMma &&
-           mma::quantizes_input(weights_[gemm].view(), spec_.act_format, pass.x.rows,
-                                pass.tactic.tile_tokens);
-  }
-
   [[nodiscard]] GemmInput unquantized_input(int gemm, const std::uint8_t* rows) const {
     return {.rows = rows,
-            .row_bytes = 2 * weights_[gemm].view().depth,
+            .row_bytes = 2 * gemms_[gemm].depth,
             .tensor_scale = static_scale(gemm),
             .unquantized = true};
   }
@@ -226,16 +239,16 @@ class GpuBackend final : public Backend {
   [[nodiscard]] const float* static_scale(int gemm) const {
     const bool is_static =
         spec_.act_format == ActFormat::kFp8Tensor || spec_.act_format == ActFormat::kNvfp4;
-    return is_static ? static_scales() + gemm : nullptr;
+    return is_static ? constants_->static_scales + gemm : nullptr;
   }
 
-  [[nodiscard]] GemmInput input_of_gemm1(const Pass& pass, const Operand& staged,
-                                         const Queue& queue) const {
+  [[nodiscard]] GemmInput input_of_gemm1(const Pass& pass, const Forms& forms,
+                                         const Operand& staged, const Queue& queue) const {
     const Matrix& x = pass.x;
     if (x.element == Element::kBf16 && spec_.act_format == ActFormat::kBf16) {
       return {x.data, static_cast<int>(x.row_bytes())};
     }
-    if (x.element == Element::kBf16 && quantizes_input(0, pass)) {
+    if (x.element == Element::kBf16 && forms.quantizes[0]) {
       return unquantized_input(0, x.data);
     }
     const bool quantised = bits_per_element(x.element) < 16;
@@ -259,34 +272,26 @@ class GpuBackend final : public Backend {
     auto* sorted_scales = reinterpret_cast<float*>(space.y + pairs * input.row_bytes);
     const bool has_blocks = input.block_scales != nullptr;
     const float*& scales = has_blocks ? input.block_scales : input.row_scales;
-    const int row_scales = has_blocks          ? weights_[0].view().depth_blocks()
-                           : scales != nullptr ? 1
-                                               : 0;
-    spread_rows({pass.routes, pass.x.rows, space.places, input.rows, input.row_bytes, space.y,
-                 scales, row_scales, sorted_scales},
+    const int row_scales = has_blocks ? gemms_[0].depth_blocks() : scales != nullptr ? 1 : 0;
+    spread_rows({pass.routes, pass.x.rows, space.family.places, input.rows, input.row_bytes,
+                 space.y, scales, row_scales, sorted_scales},
                 queue);
     input.rows = space.y;
     if (scales != nullptr) scales = sorted_scales;
     input.sorted = true;
   }
 
-  // The wgmma kernel quantises h itself when a block's features decide their own scale.
-  [[nodiscard]] GemmOutput output_of_gemm1(const Tactic& tactic, const Workspace& space) const {
-    if (tactic.kernel == Kernel::kWgmma && reads_fp8(0) && reads_fp8(1)) {
-      if (spec_.act_format == ActFormat::kFp8Block) {
-        return {GemmOutput::Kind::kFp8Block, space.h.rows, space.h.scales};
-      }
-      if (spec_.act_format == ActFormat::kFp8Tensor) {
-        return {GemmOutput::Kind::kFp8Static, space.h.rows, nullptr, static_scale(1)};
-      }
-    }
-    return {GemmOutput::Kind::kBf16, space.h_values};
+  [[nodiscard]] GemmOutput output_of_gemm1(const Forms& forms, const Workspace& space) const {
+    using Kind = GemmOutput::Kind;
+    return {forms.h_kind, forms.h_kind == Kind::kBf16 ? space.h_values : space.h.rows,
+            forms.h_kind == Kind::kFp8Block ? space.h.scales : nullptr,
+            forms.h_kind == Kind::kFp8Static ? static_scale(1) : nullptr, forms.sorted_h};
   }
 
-  [[nodiscard]] GemmInput input_of_gemm2(const Pass& pass, const Workspace& space,
-                                         const GemmOutput& written, const Queue& queue) const {
-    if (quantizes_input(1, pass)) return unquantized_input(1, space.h_values);
-    if (written.kind == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
+  [[nodiscard]] GemmInput input_of_gemm2(const Pass& pass, const Forms& forms,
+                                         const Workspace& space, const Queue& queue) const {
+    if (forms.quantizes[1]) return unquantized_input(1, space.h_values);
+    if (forms.h_kind == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
       const int pairs = pass.x.rows * pass.routes.slots();
       const Matrix h{.experts = 1,
                      .rows = pairs,
@@ -294,44 +299,27 @@ class GpuBackend final : public Backend {
                      .data = space.h_values,
                      .stored_rows = pairs};
       stage_rows({h, spec_.act_format, static_scale(1), space.h.rows, space.h.scales,
-                  RowRole::kPairs, pass.routes, written.sorted ? space.local_pairs : nullptr},
+                  RowRole::kPairs, pass.routes, forms.sorted_h ? space.local_pairs : nullptr},
                  queue);
     }
     return staged_input(1, space.h, static_scale(1));
   }
 
-  void multiply(int which, Gemm& gemm, const Pass& pass, const Queue& queue) const {
-    const Tactic& tactic = pass.tactic;
-    gemm.weights = weights_[which].view();
-    const int tiles = planner_.expected_tiles(pass.x.rows, pass.routes.top_k, tactic.tile_tokens);
-    if (tactic.kernel == Kernel::kWgmma) {
-      // Measured: in large batches, weights read in place load more slowly if marked for eviction.
-      gemm.evicts_weights = is_packed(gemm.weights.policy) || pass.x.rows <= 128;
-      wgmma::launch_gemm(gemm, maps_[which], pass.x.rows * pass.routes.slots(), tiles, limits_,
-                         queue);
-    } else {
-      mma::launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split, tiles, limits_,
-                       queue);
-    }
-  }
-
-  std::array<wgmma::WeightMaps, 2> maps_{};
-  LayerSpec spec_;
-  GpuLimits limits_;
-  bool chained_;
-  bool has_wgmma_;
-  std::array<DeviceWeights, 2> weights_;
+  Problem problem_;
+  const LayerSpec& spec_ = problem_.spec;
+  const std::array<GemmWeights, 2>& gemms_ = problem_.gemms;
   Planner planner_;
-  std::shared_ptr<void> constants_;  // The static scales, then each expert's ActivationParams.
+  std::string_view name_;
+  bool chained_;
+  std::shared_ptr<Constants> constants_;  // On the device.
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights,
-                                      bool portable, Stream stream) {
-  const DeviceGuard guard(spec.device.index);
+                                      bool portable) {
   const bool is_hopper = attribute(cudaDevAttrComputeCapabilityMajor, spec.device.index) == 9;
-  return std::make_unique<GpuBackend>(spec, weights, is_hopper, is_hopper && !portable, stream);
+  return std::make_unique<GpuBackend>(spec, weights, is_hopper, is_hopper && !portable);
 }
 
 }  // namespace moefuse::cuda

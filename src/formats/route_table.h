@@ -39,8 +39,7 @@ struct RouteTable {
   [[nodiscard]] MOEFUSE_HD int local_of(std::int64_t id) const {
     if (weights == nullptr) id >>= 16;
     if (id < 0 || id >= num_experts) return -1;
-    if (expert_map != nullptr) return expert_map[id];
-    const int local = static_cast<int>(id) - expert_offset;
+    const int local = expert_map != nullptr ? expert_map[id] : static_cast<int>(id) - expert_offset;
     return local >= 0 && local < routed_experts ? local : -1;
   }
 

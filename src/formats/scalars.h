@@ -57,6 +57,12 @@ MOEFUSE_HD float decode_e8m0(std::uint8_t code) {
 
 MOEFUSE_HD int decode_int4(std::uint8_t code) { return (code ^ 8) - 8; }
 
+// Of one of the dtypes that load_float() reads.
+MOEFUSE_HD constexpr int float_bytes(DType dtype) {
+  if (dtype == DType::kFloat32) return 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
+}
+
 // Element `index` of an array of FP32, FP16, BF16, E4M3 or E8M0.
 MOEFUSE_HD float load_float(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {

@@ -209,6 +209,9 @@ void MoE::run(const Call& call) const {
   check_outputs(layer, call, tokens, slots);
   check_workspace(layer, call, tokens, top_k);
   check_no_overlap(call);
+  if (layer.expert_map != nullptr) {
+    check_host_range("expert_map", expert_map().bytes, 0, -1, spec.routed_experts);
+  }
   if (tokens == 0) return;
 
   // Both tactics are settled before any work starts, since a forced one may be refused.
@@ -224,14 +227,14 @@ void MoE::run(const Call& call) const {
     const PassShape& shape = is_full ? full : rest;
     const std::int64_t first_row = finalize ? first : first * slots;
     const RouteTable routes = route_pass(layer, call, first, shape, workspace);
-    layer.backend->run({.x = token_slice(x, static_cast<int>(first), shape.tokens),
-                        .routes = routes,
-                        .tactic = is_full ? full_tactic : rest_tactic,
-                        .out = element_at(call.out, first_row * spec.hidden),
-                        .out_dtype = call.out.dtype,
-                        .finalize = finalize,
-                        .workspace = workspace.backend,
-                        .stream = call.stream});
+    layer.backend.run({.x = token_slice(x, static_cast<int>(first), shape.tokens),
+                       .routes = routes,
+                       .tactic = is_full ? full_tactic : rest_tactic,
+                       .out = element_at(call.out, first_row * spec.hidden),
+                       .out_dtype = call.out.dtype,
+                       .finalize = finalize,
+                       .workspace = workspace.backend,
+                       .stream = call.stream});
     if (finalize) continue;
     write_pairs({.routes = routes,
                  .pairs = shape.tokens * slots,

@@ -55,6 +55,14 @@ std::vector<DeviceInfo> devices() {
   return found;
 }
 
+std::string why_no_gpu() {
+#ifdef MOEFUSE_WITH_CUDA
+  return cuda::why_no_devices();
+#else
+  return "this moefuse was built for the CPU only; build it again with nvcc on the PATH";
+#endif
+}
+
 std::vector<std::string> backends(Device device) {
   if (device.type == DeviceType::kCpu) {
     std::vector<std::string> names = cpu::available_backends();

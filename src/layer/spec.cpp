@@ -54,9 +54,14 @@ void check_expert_range(const LayerOptions& options, const LayerSpec& spec) {
 
 LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
                      ActFormat act_format, Device device) {
-  const int stored = weights.down.weights.experts;
-  if (stored > kMaxStoredExperts) {
-    throw ValueError(message("w1 holds ", stored, " experts; the limit is ", kMaxStoredExperts));
+  const int given = weights.down.weights.experts;
+  if (given > kMaxStoredExperts) {
+    throw ValueError(message("w1 holds ", given, " experts; the limit is ", kMaxStoredExperts));
+  }
+  const int stored = options.capacity.value_or(given);
+  if (stored < given || stored > kMaxStoredExperts) {
+    throw ValueError(message("capacity is ", stored, "; it must be from ", given,
+                             ", the experts in w1, to ", kMaxStoredExperts));
   }
   const int most_shared = std::min(stored - 1, kMaxSharedExperts);
   if (options.shared_experts < 0 || options.shared_experts > most_shared) {
@@ -73,7 +78,6 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
       .routed_experts = routed,
       .shared_experts = options.shared_experts,
       .activation = options.activation.kind,
-      .activation_params = activation_params(options.activation, stored),
       .act_format = act_format,
       .allow_requantize = options.allow_requantize,
       .weight_on_input = options.weight_on_input,

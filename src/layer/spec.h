@@ -17,12 +17,4 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
 // The constants of each of `experts` experts, with the defaults filled in.
 std::vector<ActivationParams> activation_params(const Activation& activation, int experts);
 
-// Checks that `fresh` has the formats, dtypes and shapes of `built`.
-void check_same_layout(const Weights& fresh, const Weights& built);
-
-// Overwrites the tensors of `built` that `backend` borrows with those of `fresh`, and returns the
-// weights to reload it with.
-Weights overwrite_borrowed(const Weights& fresh, const Weights& built, const Backend& backend,
-                           Stream stream);
-
 }  // namespace moefuse

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "formats/routing.h"
+#include "layer/expert_rows.h"
 #include "layer/planner.h"
 #include "moefuse/layer.h"
 
@@ -13,14 +14,15 @@ namespace moefuse {
 
 // What calls and the tuner read.
 struct LayerState {
+  LayerState(const Weights& weights, const LayerOptions& options, Stream stream);
+
+  ExpertRows experts;
+  const LayerSpec& spec = experts.spec();
+  const Backend& backend = experts.backend();
   LayerInfo info;
-  LayerSpec spec;
-  GateUp gate_up = GateUp::kGateFirst;
-  Weights built;  // Its pointers are good only where the back end borrows them.
   std::optional<RoutingRule> router;
   RouteTable placement;  // The fields that do not depend on a call.
   std::shared_ptr<std::int32_t> expert_map;
-  std::unique_ptr<Backend> backend;
   std::unique_ptr<Planner> planner;
 
   [[nodiscard]] int top_k_or_default(std::optional<int> top_k) const {
@@ -28,6 +30,8 @@ struct LayerState {
   }
 };
 
-struct MoE::State : LayerState {};
+struct MoE::State : LayerState {
+  using LayerState::LayerState;
+};
 
 }  // namespace moefuse

@@ -102,14 +102,13 @@ std::string choose_backend(const std::string& requested, Device device) {
 }
 
 std::unique_ptr<Backend> make_backend(const std::string& name, const LayerSpec& spec,
-                                      const ExpertWeights& weights,
-                                      [[maybe_unused]] Stream stream) {
+                                      const ExpertWeights& weights) {
 #ifdef MOEFUSE_WITH_CUDA
   if (spec.device.type == DeviceType::kCuda) {
-    return cuda::make_backend(spec, weights, name == "portable", stream);
+    return cuda::make_backend(spec, weights, name == "portable");
   }
 #endif
-  if (name == "reference") return reference::make_backend(spec, weights);
+  if (name == "reference") return reference::make_backend(spec);
   return cpu::make_backend(name, spec, weights);
 }
 

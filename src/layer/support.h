@@ -17,6 +17,6 @@ std::string choose_backend(const std::string& requested, Device device);
 
 // `name` comes from choose_backend().
 std::unique_ptr<Backend> make_backend(const std::string& name, const LayerSpec& spec,
-                                      const ExpertWeights& weights, Stream stream);
+                                      const ExpertWeights& weights);
 
 }  // namespace moefuse

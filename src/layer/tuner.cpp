@@ -48,7 +48,7 @@ class Trial {
     weights_ = send(std::vector<float>(pairs(), 1.0F / static_cast<float>(shape.top_k)));
     out_ = spec.allocate(x.size() * sizeof(x[0]), spec.device);
     workspace_ =
-        spec.allocate(layer.backend->workspace_size(shape.tokens, shape.top_k), spec.device);
+        spec.allocate(layer.backend.workspace_size(shape.tokens, shape.top_k), spec.device);
 #ifdef MOEFUSE_WITH_CUDA
     if (spec.device.type == DeviceType::kCuda) {
       flush_bytes_ = 2 * cuda::device_properties(spec.device.index).l2_bytes;
@@ -98,7 +98,7 @@ class Trial {
     pass.routes.weights = weights_.get();
     for (int index = 0; index < passes_; ++index) {
       pass.routes.ids = ids_.get() + index * pairs();
-      layer_.backend->run(pass);
+      layer_.backend.run(pass);
     }
   }
 
@@ -115,7 +115,7 @@ class Trial {
 };
 
 TuneResult measure(const LayerState& layer, const PassShape& shape, const TuneOptions& options) {
-  const std::vector<Tactic> tactics = layer.backend->tactics(shape);
+  const std::vector<Tactic> tactics = layer.backend.tactics(shape);
   const Trial trial(layer, shape, options);
   std::vector<Stopwatch> stopwatches;
   stopwatches.reserve(tactics.size());

@@ -70,6 +70,7 @@ Json layout_of(const QuantizedView& weights) {
 // Everything about a layer that can change which tactic is fastest, or which exist.
 Json key_of(const LayerState& layer) {
   const LayerSpec& spec = layer.spec;
+  const Weights weights = layer.experts.layout(1);
   return {{"backend", layer.info.backend},
           {"hidden", spec.hidden},
           {"intermediate", spec.intermediate},
@@ -77,11 +78,11 @@ Json key_of(const LayerState& layer) {
           {"local_experts", spec.routed_experts},
           {"shared_experts", spec.shared_experts},
           {"activation", name_of(spec.activation)},
-          {"gate_up", layer.built.w1_up.data.present() ? "pair" : name_of(layer.gate_up)},
+          {"gate_up", weights.w1_up.data.present() ? "pair" : name_of(layer.experts.gate_up())},
           {"act_format", name_of(spec.act_format)},
           {"batch_invariant", spec.batch_invariant},
-          {"w1", layout_of(layer.built.w1)},
-          {"w2", layout_of(layer.built.w2)}};
+          {"w1", layout_of(weights.w1)},
+          {"w2", layout_of(weights.w2)}};
 }
 
 Json to_json(const TuneResult& result) {

@@ -1,7 +1,5 @@
-#include <algorithm>
 #include <cmath>
 
-#include "backend/memory.h"
 #include "layer/checks.h"
 #include "layer/matrices.h"
 #include "layer/spec.h"
@@ -86,42 +84,6 @@ float static_scale(std::string_view name, std::optional<float> scale, bool other
   return used ? scale.value_or(1.0F) : 1.0F;
 }
 
-// One tensor of two sets of weights.
-struct Part {
-  std::string name;
-  int gemm;
-  const TensorView& fresh;
-  const TensorView& built;
-};
-
-std::vector<Part> parts_of(const Weights& fresh, const Weights& built) {
-  std::vector<Part> parts;
-  const auto add = [&](const std::string& name, int gemm, QuantizedView Weights::*field) {
-    const QuantizedView& one = fresh.*field;
-    const QuantizedView& other = built.*field;
-    if (other.data.present() && one.data.present() &&
-        (one.format != other.format || one.block_offset != other.block_offset)) {
-      throw ValueError(message(name, " is ", name_of(one.format), "; it must have the format (",
-                               name_of(other.format), ") and block_offset that the layer has"));
-    }
-    parts.push_back({name, gemm, one.data, other.data});
-    parts.push_back({name + ".scale", gemm, one.scale, other.scale});
-    parts.push_back({name + ".tensor_scale", gemm, one.tensor_scale, other.tensor_scale});
-    parts.push_back({name + ".zero_point", gemm, one.zero_point, other.zero_point});
-  };
-  add("w1", 1, &Weights::w1);
-  add("w1 (up)", 1, &Weights::w1_up);
-  add("w2", 2, &Weights::w2);
-  parts.push_back({"w1_bias", 1, fresh.w1_bias, built.w1_bias});
-  parts.push_back({"w2_bias", 2, fresh.w2_bias, built.w2_bias});
-  return parts;
-}
-
-// Plain bytes stand for the two dtypes that older frameworks lack.
-DType stored_dtype(DType dtype) {
-  return dtype == DType::kFloat4E2M1x2 || dtype == DType::kFloat8E8M0 ? DType::kUInt8 : dtype;
-}
-
 }  // namespace
 
 ExpertWeights expert_weights(const Weights& weights, ActivationKind activation, GateUp order,
@@ -166,57 +128,6 @@ ExpertWeights expert_weights(const Weights& weights, ActivationKind activation, 
                bias_matrix("w2_bias", weights.w2_bias, w2.experts, w2.rows, device)},
       .x_scale = static_scale("x_scale", weights.x_scale, weights.h_scale.has_value(), act_format),
       .h_scale = static_scale("h_scale", weights.h_scale, weights.x_scale.has_value(), act_format)};
-}
-
-void check_same_layout(const Weights& fresh, const Weights& built) {
-  for (const Part& part : parts_of(fresh, built)) {
-    if (part.fresh.present() != part.built.present()) {
-      throw ValueError(message(part.name, part.fresh.present() ? " is given" : " is missing",
-                               ", but the layer was built ",
-                               part.built.present() ? "with it" : "without it"));
-    }
-    if (!part.built.present()) continue;
-    const bool same_bytes = stored_dtype(part.fresh.dtype) == stored_dtype(part.built.dtype);
-    check_tensor(part.name, part.fresh, part.built.device,
-                 {same_bytes ? part.fresh.dtype : part.built.dtype});
-    check_shape(part.name, part.fresh, shape_of(part.built));
-  }
-}
-
-Weights overwrite_borrowed(const Weights& fresh, const Weights& built, const Backend& backend,
-                           Stream stream) {
-  const std::vector<Part> parts = parts_of(fresh, built);
-  const auto is_copied = [&](const Part& part) {
-    return backend.borrows_weights(part.gemm) && part.built.present() &&
-           part.fresh.data != part.built.data;
-  };
-  for (const Part& target : parts) {
-    if (!is_copied(target)) continue;
-    const std::string name = "the layer's " + target.name;
-    for (const Part& other : parts) {
-      check_disjoint(other.name, other.fresh, name, target.built);
-      if (&other != &target && is_copied(other)) {
-        check_disjoint("the layer's " + other.name, other.built, name, target.built);
-      }
-    }
-  }
-  for (const Part& part : parts) {
-    if (!is_copied(part)) continue;
-    copy_and_wait(part.built.data, part.fresh.data, byte_count(part.built), part.built.device,
-                  stream);
-  }
-
-  Weights merged = fresh;
-  if (backend.borrows_weights(1)) {
-    merged.w1 = built.w1;
-    merged.w1_up = built.w1_up;
-    merged.w1_bias = built.w1_bias;
-  }
-  if (backend.borrows_weights(2)) {
-    merged.w2 = built.w2;
-    merged.w2_bias = built.w2_bias;
-  }
-  return merged;
 }
 
 }  // namespace moefuse

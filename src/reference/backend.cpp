@@ -84,14 +84,25 @@ void for_each_weight_row(const PairsByExpert& sorted, int rows, const Tactic& ta
 
 class ReferenceBackend final : public Backend {
  public:
-  ReferenceBackend(LayerSpec spec, const ExpertWeights& weights)
-      : spec_(std::move(spec)), weights_(weights) {}
+  explicit ReferenceBackend(LayerSpec spec) : spec_(std::move(spec)) {}
 
   [[nodiscard]] std::string_view name() const override { return "reference"; }
 
-  void reload(const ExpertWeights& weights, Stream /*stream*/) override { weights_ = weights; }
-
   [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return true; }
+
+  [[nodiscard]] std::vector<RowShape> own_rows() const override { return {}; }
+
+  void bind(const Binding& rows) override {
+    weights_ = rows.in_place;
+    activation_params_ = rows.activation_params;
+  }
+
+  void pack(int /*first_row*/, const ExpertWeights& weights, Stream /*stream*/) override {
+    x_scale_ = weights.x_scale;
+    h_scale_ = weights.h_scale;
+  }
+
+  void unpack(int /*first_row*/, const ExpertWeights& /*out*/, Stream /*stream*/) const override {}
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
     Arena arena;
@@ -115,7 +126,7 @@ class ReferenceBackend final : public Backend {
     read_input(pass, scratch);
     project_up(pass, scratch);
     parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
-      quantize(scratch.h[scratch.sorted.pairs[position]], weights_.h_scale);
+      quantize(scratch.h[scratch.sorted.pairs[position]], h_scale_);
     });
     project_down(pass, scratch);
     if (pass.finalize) {
@@ -149,7 +160,7 @@ class ReferenceBackend final : public Backend {
     const bool already_quantized = bits_per_element(pass.x.element) < 16;
     parallel_for(pass.x.rows, [&](std::int64_t token) {
       read_values(pass.x, 0, static_cast<int>(token), 0, scratch.x[token]);
-      if (!already_quantized) quantize(scratch.x[token], weights_.x_scale);
+      if (!already_quantized) quantize(scratch.x[token], x_scale_);
     });
   }
 
@@ -166,19 +177,19 @@ class ReferenceBackend final : public Backend {
       }
       return sums;
     };
-    for_each_weight_row(scratch.sorted, spec_.intermediate, pass.tactic,
-                        [&](int expert, int row, std::span<const int> pairs) {
-                          const Sums gate = project(weights_.gate, expert, row, pairs);
-                          const Sums up = is_gated(spec_.activation)
-                                              ? project(weights_.up, expert, row, pairs)
-                                              : Sums{};
-                          with_activation(spec_.activation, [&](auto kind) {
-                            for (std::size_t i = 0; i < pairs.size(); ++i) {
-                              scratch.h[pairs[i]][row] = static_cast<float>(activate<kind()>(
-                                  gate[i], up[i], spec_.activation_params[expert]));
-                            }
-                          });
-                        });
+    for_each_weight_row(
+        scratch.sorted, spec_.intermediate, pass.tactic,
+        [&](int expert, int row, std::span<const int> pairs) {
+          const Sums gate = project(weights_.gate, expert, row, pairs);
+          const Sums up =
+              is_gated(spec_.activation) ? project(weights_.up, expert, row, pairs) : Sums{};
+          with_activation(spec_.activation, [&](auto kind) {
+            for (std::size_t i = 0; i < pairs.size(); ++i) {
+              scratch.h[pairs[i]][row] =
+                  static_cast<float>(activate<kind()>(gate[i], up[i], activation_params_[expert]));
+            }
+          });
+        });
   }
 
   void project_down(const Pass& pass, const Scratch& scratch) const {
@@ -209,12 +220,15 @@ class ReferenceBackend final : public Backend {
 
   LayerSpec spec_;
   ExpertWeights weights_;
+  const ActivationParams* activation_params_ = nullptr;
+  float x_scale_ = 1.0F;
+  float h_scale_ = 1.0F;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights) {
-  return std::make_unique<ReferenceBackend>(spec, weights);
+std::unique_ptr<Backend> make_backend(const LayerSpec& spec) {
+  return std::make_unique<ReferenceBackend>(spec);
 }
 
 }  // namespace moefuse::reference

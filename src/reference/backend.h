@@ -8,6 +8,6 @@
 namespace moefuse::reference {
 
 // Runs on the CPU, in every format and with every option. It borrows all the weights and biases.
-std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights);
+std::unique_ptr<Backend> make_backend(const LayerSpec& spec);
 
 }  // namespace moefuse::reference

@@ -15,7 +15,10 @@ constexpr Tactic kSplit{Kernel::kMma, 8, 4, 4};
 class ShapesOnly final : public Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "shapes only"; }
-  void reload(const ExpertWeights& /*weights*/, Stream /*stream*/) override {}
+  [[nodiscard]] std::vector<RowShape> own_rows() const override { return {}; }
+  void bind(const Binding& /*rows*/) override {}
+  void pack(int /*first_row*/, const ExpertWeights& /*weights*/, Stream /*stream*/) override {}
+  void unpack(int /*first_row*/, const ExpertWeights& /*out*/, Stream /*stream*/) const override {}
   [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return false; }
   void run(const Pass& /*pass*/) const override {}
 

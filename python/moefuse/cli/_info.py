@@ -32,6 +32,8 @@ def _describe(info: mf.DeviceInfo) -> str:
 def run(args: argparse.Namespace) -> int:
     cuda = "with" if mf.built_with_cuda() else "without"
     print(f"moefuse {mf.__version__}, built {cuda} CUDA; torch {torch.__version__}")
+    if reason := lib.missing_gpu_reason():
+        print(f"No GPU: {reason}")
     devices = Table("Device", "Name", "Back ends, the default first", box=box.SIMPLE_HEAD)
     for info in mf.devices():
         devices.add_row(str(info.device), _describe(info), ", ".join(mf.backends(info.device)))

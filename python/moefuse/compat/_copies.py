@@ -97,7 +97,11 @@ class Copy:
             layer = MoE(**arguments)
             # A layer that kept its sources alive would never be dropped.
             sources = {id(tensor.untyped_storage()) for tensor in weights.values()}
-            layer._borrowed = [each for each in layer._borrowed if id(each) not in sources]
+            layer._pinned = {
+                name: each
+                for name, each in layer._pinned.items()
+                if id(each.untyped_storage()) not in sources
+            }
             if self.captured:
                 self._replaced.append(self.layer)
             self.layer, self.captured = layer, False

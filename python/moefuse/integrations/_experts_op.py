@@ -42,7 +42,7 @@ def _run_packing(x: torch.Tensor, routes: Routes, form: _Form, **tensors: Any) -
             raise ValueError(f"top_k_index holds {expert}, but there are {experts} experts")
         one = {name: each[expert, None] for name, each in tensors.items() if each is not None}
         one |= {name: one[name].bfloat16().contiguous() for name in ("w1", "w2")}
-        if layer is None or layer._borrowed:  # Loading would overwrite what it borrows.
+        if layer is None or layer._pinned:  # Loading would overwrite what it borrows.
             layer = _build(form, **one)
         else:
             layer.load_weights(**one)
@@ -70,7 +70,7 @@ class _InPlace:
             self._copies = w1, w2
         # transformers gives another rank's slots the next id.
         self._layer = _build(form, w1=w1, w2=w2, num_experts=len(w1) + 1)
-        self._layer._borrowed.clear()  # It runs only for tensors that are at these addresses.
+        self._layer._pinned.clear()  # It runs only for tensors that are at these addresses.
 
     @staticmethod
     def _is_readable(weight: torch.Tensor) -> bool:

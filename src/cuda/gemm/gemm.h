@@ -22,6 +22,13 @@ struct alignas(8) RowTerms {
   float bias;
 };
 
+// What one GEMM keeps for each expert. The pairs are for the two halves.
+struct ExpertScales {
+  float scales[2];  // The tensor scale times the gain.
+  float gains[2];
+  int lossy;  // Not 0: the row does not unpack to the codes and scales that went in.
+};
+
 // The halves of a gated matrix are gate and up. Otherwise there is one, listed twice.
 struct GemmWeights {
   PolicyId policy = PolicyId::kBf16Rows;
@@ -36,10 +43,11 @@ struct GemmWeights {
   int chunk_bytes = 0;
   ScaleLayout layout;
 
-  const float* expert_scales = nullptr;  // [experts, 2]
-  const RowTerms* row_terms = nullptr;   // [experts, halves, features], or null.
-  const float* strip_scales = nullptr;   // Fp8BlockRows: [experts, halves, strips, depth blocks].
-  bool splits_scale_blocks = false;      // Some 128 rows from a multiple of 128 differ in scale.
+  bool has_row_terms = false;
+  const ExpertScales* expert_scales = nullptr;  // [experts]
+  const RowTerms* row_terms = nullptr;          // [experts, halves, features], or null.
+  const float* strip_scales = nullptr;  // Fp8BlockRows: [experts, halves, strips, depth blocks].
+  bool splits_scale_blocks = false;     // Some 128 rows from a multiple of 128 differ in scale.
 
   ActivationKind activation = ActivationKind::kIdentity;
   const ActivationParams* activation_params = nullptr;  // [experts]
@@ -65,6 +73,12 @@ struct GemmWeights {
 
 inline int input_row_bytes(const GemmWeights& weights) {
   return weights.depth * (has_fp8_operands(weights.policy) ? 1 : 2);
+}
+
+// What a GEMM streams for one expert, without its tables.
+inline std::int64_t expert_bytes(const GemmWeights& weights) {
+  if (is_packed(weights.policy)) return weights.expert_stride[0];
+  return std::int64_t{weights.halves()} * weights.features * input_row_bytes(weights);
 }
 
 // What an epilogue needs to know of a task's expert.
@@ -115,7 +129,7 @@ struct Gemm {
 
   // Where word `index` of ExpertTerms is. An absent input scale has no address.
   [[nodiscard]] MOEFUSE_HD const float* term_address(int expert, int index) const {
-    if (index < 2) return weights.expert_scales + 2 * expert + index;
+    if (index < 2) return weights.expert_scales[expert].scales + index;
     if (index == 5) return input.tensor_scale;
     return &weights.activation_params[expert].alpha + (index - 2);
   }

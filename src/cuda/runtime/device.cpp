@@ -31,13 +31,26 @@ int device_count() {
   return 0;
 }
 
+std::string why_no_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return "";
+  cudaGetLastError();
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return "the NVIDIA driver is too old: it supports CUDA " + std::to_string(driver / 1000) + "." +
+         std::to_string(driver % 1000 / 10) + ", and this moefuse was built with CUDA " +
+         std::to_string(CUDART_VERSION / 1000) + "; update the driver";
+}
+
 const DeviceProperties& device_properties(int index) {
   static const std::vector<DeviceProperties> devices = query_devices();
   if (index < 0 || static_cast<std::size_t>(index) >= devices.size()) {
-    int count = 0;
-    check(cudaGetDeviceCount(&count), "looking for a GPU");  // Names a missing or old driver.
+    if (devices.empty()) throw DeviceError("there is no GPU to use: " + why_no_devices());
     throw ValueError("device is cuda:" + std::to_string(index) + ", but there are " +
-                     std::to_string(count) + " GPUs");
+                     std::to_string(devices.size()) + " GPUs");
   }
   return devices[index];
 }
@@ -46,7 +59,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, int index) {
   const DeviceGuard guard(index);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "cudaMalloc");
-  return {memory, cudaFree};
+  return own(memory, cudaFree, index);
 }
 
 void copy_and_wait(void* to, const void* from, std::size_t bytes, int index, Stream stream) {
@@ -54,6 +67,11 @@ void copy_and_wait(void* to, const void* from, std::size_t bytes, int index, Str
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
         "cudaMemcpyAsync");
   synchronize(index, stream);
+}
+
+void fill_bytes(void* to, int byte, std::size_t bytes, int index, Stream stream) {
+  const DeviceGuard guard(index);
+  check(cudaMemsetAsync(to, byte, bytes, static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
 }
 
 void synchronize(int index, Stream stream) {

@@ -1,11 +1,14 @@
 // Error checks and chained launches.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <string>
+#include <type_traits>
 
 #include "moefuse/error.h"
 #include "moefuse/tensor.h"
@@ -18,23 +21,49 @@ inline void check(cudaError_t status, const char* action) {
   throw DeviceError(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
-// Makes a device current for a scope.
+inline void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  throw DeviceError(std::string(action) + " failed with driver error " + std::to_string(status));
+}
+
+// A function of the driver, which the library does not link. Converts to its pointer type.
+struct DriverFunction {
+  void* address;
+
+  template <typename Pointer>
+  operator Pointer() const {
+    return reinterpret_cast<Pointer>(address);
+  }
+};
+
+DriverFunction driver_function(const char* name);
+
+// Makes a device current for a scope, and touches no other.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  bool pushed_ = false;
 };
+
+template <typename Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+// Owns a resource of `device`, and frees it with that device current.
+template <typename Handle>
+Owned<Handle> own(Handle handle, cudaError_t (*destroy)(Handle), int device) {
+  return {handle, [destroy, device](Handle owned) {
+            try {
+              const DeviceGuard guard(device);
+              destroy(owned);
+            } catch (const DeviceError&) {  // The driver has shut down, and has freed everything.
+            }
+          }};
+}
 
 // Where kernels go. On a chained queue a kernel may start before its predecessor has finished
 // (programmatic dependent launch), so it must call wait_for_predecessor() before it writes, or

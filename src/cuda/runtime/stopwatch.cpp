@@ -1,28 +1,24 @@
 #include "cuda/runtime/stopwatch.h"
 
-#include <type_traits>
-
 #include "cuda/runtime/launch.cuh"
 
 namespace moefuse::cuda {
 namespace {
 
-template <typename Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-Owned<cudaStream_t> make_stream() {
+Owned<cudaStream_t> make_stream(int device) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  return {stream, cudaStreamDestroy};
+  return own(stream, cudaStreamDestroy, device);
 }
 
-Owned<cudaEvent_t> make_event() {
+Owned<cudaEvent_t> make_event(int device) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreate(&event), "cudaEventCreate");
-  return {event, cudaEventDestroy};
+  return own(event, cudaEventDestroy, device);
 }
 
-Owned<cudaGraphExec_t> capture(const std::function<void(Stream)>& enqueue, cudaStream_t stream) {
+Owned<cudaGraphExec_t> capture(const std::function<void(Stream)>& enqueue, cudaStream_t stream,
+                               int device) {
   cudaGraph_t graph = nullptr;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
   try {
@@ -36,7 +32,7 @@ Owned<cudaGraphExec_t> capture(const std::function<void(Stream)>& enqueue, cudaS
   const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
-  return {executable, cudaGraphExecDestroy};
+  return own(executable, cudaGraphExecDestroy, device);
 }
 
 }  // namespace
@@ -44,9 +40,9 @@ Owned<cudaGraphExec_t> capture(const std::function<void(Stream)>& enqueue, cudaS
 std::function<double()> make_stopwatch(int device, const std::function<void(Stream)>& enqueue,
                                        void* flush, std::size_t flush_bytes) {
   const DeviceGuard guard(device);
-  const Owned<cudaStream_t> stream = make_stream();
-  return [device, flush, flush_bytes, stream, graph = capture(enqueue, stream.get()),
-          start = make_event(), stop = make_event()] {
+  const Owned<cudaStream_t> stream = make_stream(device);
+  return [device, flush, flush_bytes, stream, graph = capture(enqueue, stream.get(), device),
+          start = make_event(device), stop = make_event(device)] {
     const DeviceGuard guard(device);
     // The flush also keeps the GPU busy while the host launches the graph.
     check(cudaMemsetAsync(flush, 0, flush_bytes, stream.get()), "cudaMemsetAsync");

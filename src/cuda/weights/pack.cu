@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/runtime/launch.cuh"
+#include "cuda/weights/codecs/unpack.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -13,7 +14,26 @@ struct Sources {
   Matrix weights[2];
   Matrix biases[2];
   bool channel_scales;
+  int first_row;
 };
+
+__device__ ExpertScales& scales_of(const GemmWeights& target, const Sources& sources, int expert) {
+  return const_cast<ExpertScales&>(target.expert_scales[sources.first_row + expert]);
+}
+
+// In the kernels that have a block for each unit of each expert: its chunks.
+__device__ std::uint8_t* unit_data(const GemmWeights& target, const Sources& sources) {
+  return const_cast<std::uint8_t*>(target.data[0]) + sources.first_row * target.expert_stride[0] +
+         blockIdx.x * target.row_stride[0];
+}
+
+template <typename Codec>
+__device__ ChunkSource source_of(const GemmWeights& target, const Sources& sources, int chunk) {
+  const int expert = blockIdx.x / target.units();
+  return chunk_source(sources.weights, target.gated, scales_of(target, sources, expert).gains,
+                      target.layout, expert, blockIdx.x % target.units(),
+                      chunk * kChunkDepth<Codec>);
+}
 
 // A scale's magnitude, and where its codes are.
 struct ScaleBlock {
@@ -71,45 +91,64 @@ __global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned
   if (!exact) atomicMin(first_inexact, blockIdx.x);
 }
 
-// One block for each expert and half. Leaves the codec's gain in expert_scales.
+// One block for each expert and half.
 template <typename Policy>
 __global__ void gain_kernel(const __grid_constant__ GemmWeights target,
                             const __grid_constant__ Sources sources) {
   const float gain = gain_of<Policy>(sources.weights[blockIdx.x % 2], blockIdx.x / 2);
-  if (threadIdx.x == 0) const_cast<float*>(target.expert_scales)[blockIdx.x] = gain;
+  if (threadIdx.x != 0) return;
+  const int half = blockIdx.x % 2;
+  ExpertScales& scales = scales_of(target, sources, blockIdx.x / 2);
+  scales.gains[half] = gain;
+  scales.scales[half] = gain * sources.weights[half].expert_scale(blockIdx.x / 2);
+  if (half == 0) scales.lossy = 0;
 }
 
 // One block for each unit of each expert.
 template <typename Codec>
 __global__ void pack_kernel(const __grid_constant__ GemmWeights target,
                             const __grid_constant__ Sources sources) {
-  const int expert = blockIdx.x / target.units();
-  const int unit = blockIdx.x % target.units();
   const int chunk_words = target.chunk_bytes / 4;
-  auto* words = reinterpret_cast<std::uint32_t*>(const_cast<std::uint8_t*>(target.data[0]) +
-                                                 blockIdx.x * target.row_stride[0]);
+  auto* words = reinterpret_cast<std::uint32_t*>(unit_data(target, sources));
   for (int i = threadIdx.x; i < target.row_stride[0] / 4; i += kThreads) {
-    const ChunkSource source =
-        chunk_source(sources.weights, target.gated, target.expert_scales + 2 * expert,
-                     target.layout, expert, unit, i / chunk_words * kChunkDepth<Codec>);
-    words[i] = chunk_word<Codec>(source, i % chunk_words);
+    words[i] =
+        chunk_word<Codec>(source_of<Codec>(target, sources, i / chunk_words), i % chunk_words);
   }
 }
 
-// One block for each expert and half. Folds the tensor scale into the gain, and writes the rest.
+// The same blocks. Writes the sources, or with `compares` notes whether that would change them.
+template <typename Codec>
+__global__ void unpack_kernel(const __grid_constant__ GemmWeights target,
+                              const __grid_constant__ Sources sources, bool compares) {
+  const int pieces = target.row_stride[0] / target.chunk_bytes * kChunkPieces<Codec>;
+  bool differs = false;
+  for (int i = threadIdx.x; i < pieces; i += kThreads) {
+    const int chunk = i / kChunkPieces<Codec>;
+    unpack_piece<Codec>(unit_data(target, sources) + std::int64_t{chunk} * target.chunk_bytes,
+                        source_of<Codec>(target, sources, chunk), piece_at(i % kChunkPieces<Codec>),
+                        [&](const std::uint8_t* place, std::uint32_t byte) {
+                          if (compares) {
+                            differs |= *place != byte;
+                          } else {
+                            *const_cast<std::uint8_t*>(place) = byte;
+                          }
+                        });
+  }
+  if (differs) scales_of(target, sources, blockIdx.x / target.units()).lossy = 1;
+}
+
+// One block for each expert and half.
 __global__ void tables_kernel(const __grid_constant__ GemmWeights target,
                               const __grid_constant__ Sources sources) {
   const int expert = blockIdx.x / 2;
   const int half = blockIdx.x % 2;
   const Matrix& matrix = sources.weights[half];
   const Matrix& bias = sources.biases[half];
-  if (threadIdx.x == 0) {
-    const_cast<float*>(target.expert_scales)[blockIdx.x] *= matrix.expert_scale(expert);
-  }
+  const int stored = sources.first_row + expert;
   if (half >= target.halves()) return;
   if (target.row_terms != nullptr) {
     for (int row = threadIdx.x; row < target.features; row += kThreads) {
-      *const_cast<RowTerms*>(target.terms_of(expert, half, row)) = {
+      *const_cast<RowTerms*>(target.terms_of(stored, half, row)) = {
           sources.channel_scales ? matrix.block_scale(expert, row, 0) : 1.0F,
           bias.data == nullptr ? 0.0F : bias.code(expert, row, 0)};
     }
@@ -117,32 +156,51 @@ __global__ void tables_kernel(const __grid_constant__ GemmWeights target,
   if (target.strip_scales != nullptr) {
     const int blocks = target.depth_blocks();
     for (int i = threadIdx.x; i < target.strips() * blocks; i += kThreads) {
-      const_cast<float*>(target.scales_of(expert, half, 0))[i] =
+      const_cast<float*>(target.scales_of(stored, half, 0))[i] =
           matrix.block_scale(expert, i / blocks * kStripRows, i % blocks * kFp8BlockColumns);
     }
   }
 }
 
+Grid unit_grid(const GemmWeights& target, const Matrix& matrix) {
+  return {static_cast<unsigned>(matrix.experts * target.units()), kThreads};
+}
+
 }  // namespace
 
-void pack(const GemmWeights& target, const Projection& first, const Projection& second,
-          Stream stream) {
+void pack(const GemmWeights& target, int first_row, const Projection& first,
+          const Projection& second, Stream stream) {
   const Sources sources{{first.weights, second.weights},
                         {first.bias, second.bias},
-                        first.format == Format::kFp8Channel};
+                        first.format == Format::kFp8Channel,
+                        first_row};
   const Queue queue{stream};
-  const Grid halves{2U * target.experts, kThreads};
+  const Grid halves{2U * first.weights.experts, kThreads};
   with_policy(target.policy, [&]<typename Policy>(Policy) {
     launch("finding gains", gain_kernel<Policy>, halves, queue, target, sources);
     if constexpr (Packed<Policy>) {
       Sources blocks = sources;
       // The epilogue applies a channel's scale exactly, so the codec must not.
       if (sources.channel_scales) blocks.weights[0].scale = blocks.weights[1].scale = nullptr;
-      const Grid units{static_cast<unsigned>(target.experts * target.units()), kThreads};
+      const Grid units = unit_grid(target, first.weights);
       launch("packing weights", pack_kernel<Policy>, units, queue, target, blocks);
+      if (Policy::kMayLose) {
+        launch("checking packed weights", unpack_kernel<Policy>, units, queue, target, blocks,
+               true);
+      }
     }
   });
   launch("writing scale tables", tables_kernel, halves, queue, target, sources);
+}
+
+void unpack(const GemmWeights& packed, int first_row, const Matrix& first, const Matrix& second,
+            Stream stream) {
+  with_policy(packed.policy, [&]<typename Policy>(Policy) {
+    if constexpr (Packed<Policy>) {
+      launch("unpacking weights", unpack_kernel<Policy>, unit_grid(packed, first), {stream}, packed,
+             Sources{.weights = {first, second}, .first_row = first_row}, false);
+    }
+  });
 }
 
 int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream) {

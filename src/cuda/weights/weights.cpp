@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backend/arena.h"
+#include "backend/memory.h"
 #include "cuda/weights/pack.h"
 #include "moefuse/error.h"
 
@@ -51,88 +51,104 @@ void require_whole_fragments(const Matrix& matrix) {
                          std::to_string(strip_span) + ", 16)");
 }
 
-bool has_row_terms(const Projection& projection) {
-  return projection.bias.data != nullptr || projection.format == Format::kFp8Channel;
+// Calls visit(suffix, bytes of a row, address) for each of the GEMM's own tensors.
+template <typename Weights, typename Visit>
+void for_each_tensor(Weights& weights, const Visit& visit) {
+  const std::size_t rows = std::size_t{1} * weights.halves() * weights.features;
+  if (is_packed(weights.policy)) visit("_packed", weights.expert_stride[0], weights.data[0]);
+  visit("_gains", sizeof(ExpertScales), weights.expert_scales);
+  if (weights.has_row_terms) visit("_terms", rows * sizeof(RowTerms), weights.row_terms);
+  if (weights.policy == PolicyId::kFp8BlockRows) {
+    visit("_strips", rows / kStripRows * weights.depth_blocks() * sizeof(float),
+          weights.strip_scales);
+  }
 }
 
 }  // namespace
 
-DeviceWeights::DeviceWeights(const LayerSpec& spec, const Projection& first,
-                             const Projection* second)
-    : may_round_(spec.allow_requantize) {
-  const Projection& other = second == nullptr ? first : *second;
+GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source) {
+  const Projection& first = source.first;
   const Matrix& matrix = first.weights;
   if (first.format == Format::kFp8Block) {
     require_whole_fragments(matrix);
-    require_whole_fragments(other.weights);
+    require_whole_fragments(source.second.weights);
   }
-  view_.policy = policy_for(first, spec.act_format);
-  view_.gated = second != nullptr;
-  view_.experts = matrix.experts;
-  view_.features = matrix.rows;
-  view_.depth = matrix.columns;
-  view_.layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
-                  matrix.block_columns == kSlabDepth};
-
-  with_policy(view_.policy, [&]<typename Policy>(Policy) {
-    if constexpr (Packed<Policy>) view_.chunk_bytes = chunk_bytes<Policy>(view_.layout);
+  GemmWeights weights{
+      .policy = policy_for(first, spec.act_format),
+      .gated = source.gated,
+      .experts = spec.stored_experts(),
+      .features = matrix.rows,
+      .depth = matrix.columns,
+      .layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
+                 matrix.block_columns == kSlabDepth},
+      .has_row_terms = first.bias.data != nullptr || first.format == Format::kFp8Channel};
+  with_policy(weights.policy, [&]<typename Policy>(Policy) {
+    if constexpr (Packed<Policy>) weights.chunk_bytes = chunk_bytes<Policy>(weights.layout);
   });
   for (int half = 0; half < 2; ++half) {
-    const Matrix& source = half == 0 ? matrix : other.weights;
-    if (is_packed(view_.policy)) {
-      view_.row_stride[half] =
-          std::int64_t{ceil_div(input_row_bytes(view_), kChunkInputBytes)} * view_.chunk_bytes;
-      view_.expert_stride[half] = view_.row_stride[half] * view_.units();
+    const Matrix& rows = half == 0 ? matrix : source.second.weights;
+    if (is_packed(weights.policy)) {
+      weights.row_stride[half] =
+          std::int64_t{ceil_div(input_row_bytes(weights), kChunkInputBytes)} * weights.chunk_bytes;
+      weights.expert_stride[half] = weights.row_stride[half] * weights.units();
     } else {
-      view_.data[half] = source.row_data(0, 0);
-      view_.splits_scale_blocks |=
-          view_.policy == PolicyId::kFp8BlockRows &&
-          (source.row_step != 1 || (source.first_row + source.row_offset) % source.block_rows != 0);
-      view_.row_stride[half] = source.row_bytes() * source.row_step;
-      view_.expert_stride[half] = source.row_bytes() * source.stored_rows;
+      weights.splits_scale_blocks |=
+          weights.policy == PolicyId::kFp8BlockRows &&
+          (rows.row_step != 1 || (rows.first_row + rows.row_offset) % rows.block_rows != 0);
+      weights.row_stride[half] = rows.row_bytes() * rows.row_step;
+      weights.expert_stride[half] = rows.row_bytes() * rows.stored_rows;
     }
   }
-
-  const std::int64_t halves = std::int64_t{view_.experts} * view_.halves();
-  const auto lay_out = [&](Arena arena) {
-    if (is_packed(view_.policy)) {
-      view_.data[0] = arena.take<std::uint8_t>(view_.experts * view_.expert_stride[0]);
-    }
-    view_.expert_scales = arena.take<float>(std::int64_t{2} * view_.experts);
-    if (has_row_terms(first) || has_row_terms(other)) {
-      view_.row_terms = arena.take<RowTerms>(halves * view_.features);
-    }
-    if (view_.policy == PolicyId::kFp8BlockRows) {
-      view_.strip_scales = arena.take<float>(halves * view_.strips() * view_.depth_blocks());
-    }
-    flag_ = arena.take<int>(1);
-    return arena.size();
-  };
-  memory_ = spec.allocate(lay_out(Arena()), spec.device);
-  lay_out(Arena(memory_.get()));
+  return weights;
 }
 
-void DeviceWeights::require_packable(const char* name, const Projection& projection,
-                                     Stream stream) const {
-  const bool to_fp8 = has_fp8_operands(view_.policy);
-  if (to_fp8 && may_round_) return;
-  const int expert = find_inexact_expert(view_.policy, projection.weights, flag_, stream);
+void list_rows(const GemmWeights& weights, std::string_view name, std::vector<RowShape>& shapes) {
+  for_each_tensor(weights, [&](const char* suffix, std::size_t bytes, const void* /*address*/) {
+    shapes.push_back({std::string(name) + suffix, bytes});
+  });
+}
+
+void bind_weights(GemmWeights& weights, const GemmSource& in_place,
+                  std::span<std::byte* const>& own) {
+  if (!is_packed(weights.policy)) {
+    weights.data[0] = in_place.first.weights.row_data(0, 0);
+    weights.data[1] = in_place.second.weights.row_data(0, 0);
+  }
+  for_each_tensor(weights, [&]<typename T>(const char*, std::size_t, const T*& address) {
+    address = reinterpret_cast<const T*>(own.front());
+    own = own.subspan(1);
+  });
+}
+
+void require_packable(const GemmWeights& weights, const GemmSource& source, bool may_round,
+                      int* scratch, Stream stream) {
+  const bool to_fp8 = has_fp8_operands(weights.policy);
+  if (to_fp8 && may_round) return;
+  int expert = find_inexact_expert(weights.policy, source.first.weights, scratch, stream);
+  if (expert < 0 && source.gated) {
+    expert = find_inexact_expert(weights.policy, source.second.weights, scratch, stream);
+  }
   if (expert < 0) return;
   throw UnsupportedError(
-      std::string(name) + ".scale of expert " + std::to_string(expert) +
+      std::string(source.name) + ".scale of expert " + std::to_string(expert) +
       (to_fp8 ? " gives weights that FP8 cannot hold exactly; pass allow_requantize=True to round "
                 "them, or use act_format bf16"
               : " spans more than 2^100 over blocks that are not zero; the GPU takes that only if "
                 "no scale is above 2"));
 }
 
-void DeviceWeights::load(const Projection& first, const Projection* second, Stream stream) {
-  pack(view_, first, second == nullptr ? first : *second, stream);
-}
-
-void DeviceWeights::set_activation(ActivationKind kind, const ActivationParams* params) {
-  view_.activation = kind;
-  view_.activation_params = params;
+void require_unpackable(const GemmWeights& weights, std::string_view name, int first_row, int count,
+                        Device device, Stream stream) {
+  const auto rows = download(weights.expert_scales + first_row, count, device, stream);
+  for (int i = 0; i < count; ++i) {
+    if (rows[i].lossy == 0) continue;
+    throw UnsupportedError(
+        std::string(name) + " of row " + std::to_string(first_row + i) + " cannot be unpacked: " +
+        (rows[i].lossy != 1 ? "no expert has been packed into it"
+                            : "packing changed its codes or scales. allow_requantize does that, "
+                              "and so does a scale that is negative, NaN, or zero over codes that "
+                              "are not; keep the original weights"));
+  }
 }
 
 }  // namespace moefuse::cuda

@@ -1,31 +1,32 @@
-// One GEMM's weights on the GPU: the choice of policy, and the copies and tables that it needs.
+// One GEMM's weights on the GPU: the choice of policy, and the rows that it needs.
 #pragma once
 
-#include <memory>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "backend/backend.h"
 #include "cuda/gemm/gemm.h"
 
 namespace moefuse::cuda {
 
-class DeviceWeights {
- public:
-  // `second` is the up projection of a gated W1, and null otherwise. Nothing is loaded yet.
-  DeviceWeights(const LayerSpec& spec, const Projection& first, const Projection* second);
+// All but the addresses.
+GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source);
 
-  // Throws if load() could not keep the projection's values exactly, and may not round them.
-  void require_packable(const char* name, const Projection& projection, Stream stream) const;
+// Appends the packed copy and the tables, as far as the GEMM has them.
+void list_rows(const GemmWeights& weights, std::string_view name, std::vector<RowShape>& shapes);
 
-  void load(const Projection& first, const Projection* second, Stream stream);
+// Fills in the addresses, taking those of list_rows() from the front of `own`.
+void bind_weights(GemmWeights& weights, const GemmSource& in_place,
+                  std::span<std::byte* const>& own);
 
-  [[nodiscard]] const GemmWeights& view() const { return view_; }
-  void set_activation(ActivationKind kind, const ActivationParams* params);
+// Throws if packing could not keep the values exactly, and may not round them. `scratch` is on the
+// device.
+void require_packable(const GemmWeights& weights, const GemmSource& source, bool may_round,
+                      int* scratch, Stream stream);
 
- private:
-  GemmWeights view_;
-  bool may_round_;
-  int* flag_ = nullptr;
-  std::shared_ptr<void> memory_;
-};
+// Throws unless rows [first_row, first_row + count) unpack to what was packed.
+void require_unpackable(const GemmWeights& weights, std::string_view name, int first_row, int count,
+                        Device device, Stream stream);
 
 }  // namespace moefuse::cuda

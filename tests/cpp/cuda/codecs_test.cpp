@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "cuda/weights/codecs/policy.h"
+#include "cuda/weights/codecs/unpack.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -65,13 +65,15 @@ std::pair<Position, float> element(const Slab& slab, int slab_index, int lane, i
 }
 
 // Calls check(decoded value times the gain, value of the source) for every place in every chunk.
+// Returns how many bytes would unpack differently.
 template <typename Codec, typename Check>
-void round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layout, float gain,
-                const Check& check) {
+int round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layout, float gain,
+               const Check& check) {
   const std::array gains{gain, gain};
   const int words = chunk_bytes<Codec>(layout) / 4;
   const int chunks = ceil_div(halves[0].columns, kChunkDepth<Codec>);
   const int units = ceil_div(halves[0].rows, gated ? kStripRows : 2 * kStripRows);
+  int lost = 0;
   for (int index = 0; index < units * chunks; ++index) {
     const ChunkSource source = chunk_source(halves.data(), gated, gains.data(), layout, 0,
                                             index / chunks, index % chunks * kChunkDepth<Codec>);
@@ -86,7 +88,13 @@ void round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout lay
               source.holds(at) ? source.of(at).value(0, source.row(at), source.column(at)) : 0.0F);
       }
     }
+    for (int piece = 0; piece < kChunkPieces<Codec>; ++piece) {
+      unpack_piece<Codec>(bytes, source, piece_at(piece),
+                          [&](const std::uint8_t* place, auto byte) { lost += *place != byte; });
+    }
   }
+  EXPECT_TRUE(Codec::kMayLose || lost == 0);
+  return lost;
 }
 
 void expect_rounded_once(float got, float exact) {
@@ -103,9 +111,9 @@ void expect_exact(float got, float exact) {
 }
 
 template <typename Codec, typename Check>
-void round_trip(const Weights& weights, const Check& check, float gain = 1.0F,
-                ScaleLayout layout = {}) {
-  round_trip<Codec>({weights.matrix, weights.matrix}, false, layout, gain, check);
+int round_trip(const Weights& weights, const Check& check, float gain = 1.0F,
+               ScaleLayout layout = {}) {
+  return round_trip<Codec>({weights.matrix, weights.matrix}, false, layout, gain, check);
 }
 
 // Sixteen successive rows or columns hold all sixteen codes.
@@ -208,6 +216,41 @@ TEST(Codecs, MxInt4RoundsToFp8Once) {
   round_trip<MxInt4ToFp8>(weights, expect_e4m3(gain), gain);
   EXPECT_TRUE(MxInt4ToFp8::keeps(0.25F, gain));
   EXPECT_FALSE(MxInt4ToFp8::keeps(0.75F, gain));
+}
+
+// Every third row is zeros of either sign, or for INT4 just zeros.
+template <typename Codec, typename Scale>
+int lost_with_zero_rows(Element element, DType dtype, int group, float largest,
+                        const Scale& scale) {
+  const auto code = [&](int row, int column) {
+    return every_nibble(row, column) & (row % 3 != 0 ? 15 : element == Element::kE2M1 ? 8 : 0);
+  };
+  const int row_scales = 256 / group;
+  const Weights weights(element, 96, 256, dtype, group, code,
+                        [&](int i) { return scale(i, i / row_scales % 3 == 0); });
+  const auto zero_stays_zero = [](float got, float exact) { ASSERT_TRUE(exact != 0 || got == 0); };
+  return round_trip<Codec>(weights, zero_stays_zero, Codec::gain(largest));
+}
+
+TEST(Codecs, BlocksOfZerosUnpackWithAnyScale) {
+  const auto e8m0 = [](int i, bool zero) -> std::uint8_t { return zero ? i % 255 : 135 - i % 27; };
+  EXPECT_EQ(lost_with_zero_rows<Mxfp4>(Element::kE2M1, DType::kFloat8E8M0, 32, 256, e8m0), 0);
+  EXPECT_EQ(lost_with_zero_rows<Mxfp4ToFp8>(Element::kE2M1, DType::kFloat8E8M0, 32, 256, e8m0), 0);
+  const auto e4m3 = [](int i, bool zero) -> std::uint8_t { return zero ? i % 127 : 40 + i % 87; };
+  EXPECT_EQ(lost_with_zero_rows<Nvfp4>(Element::kE2M1, DType::kFloat8E4M3, 16, 448, e4m3), 0);
+  EXPECT_EQ(lost_with_zero_rows<Nvfp4ToFp8>(Element::kE2M1, DType::kFloat8E4M3, 16, 448, e4m3), 0);
+  const auto bf16 = [](int i, bool zero) -> std::uint16_t { return zero ? 41 * i : 0x3A00 - i; };
+  EXPECT_EQ(lost_with_zero_rows<MxInt4ToFp8>(Element::kInt4, DType::kBFloat16, 32, 0x1p-11F, bf16),
+            0);
+}
+
+TEST(Codecs, CodesThatPackingChangedAreNoticed) {
+  const auto e8m0 = [](int i, bool /*zero*/) -> std::uint8_t { return 135 - i % 28; };
+  EXPECT_GT(lost_with_zero_rows<Mxfp4ToFp8>(Element::kE2M1, DType::kFloat8E8M0, 32, 256, e8m0), 0);
+  for (const std::uint8_t odd : {0x00, 0xB8}) {
+    const auto e4m3 = [&](int i, bool /*zero*/) -> std::uint8_t { return i == 17 ? odd : 0x38; };
+    EXPECT_GT(lost_with_zero_rows<Nvfp4>(Element::kE2M1, DType::kFloat8E4M3, 16, 1, e4m3), 0);
+  }
 }
 
 // Eight successive rows of 32 columns hold all 256 codes.

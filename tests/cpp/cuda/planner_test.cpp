@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "cuda/gemm/mma/geometry.h"
 #include "cuda/gemm/wgmma/geometry.h"
 
 namespace moefuse::cuda {
@@ -26,6 +27,21 @@ GemmWeights weights_of(PolicyId policy, int features, int depth, bool gated) {
   return weights;
 }
 
+struct Planned {
+  Planned(Problem given, bool hopper) : problem(std::move(given)), planner(problem, hopper) {}
+
+  [[nodiscard]] Tactic choose(const PassShape& shape) const { return planner.choose(shape); }
+  [[nodiscard]] std::vector<Tactic> candidates(const PassShape& shape) const {
+    return planner.candidates(shape);
+  }
+  [[nodiscard]] Forms forms(int tokens, int top_k, const Tactic& tactic) const {
+    return planner.family_of(tactic).forms({tokens, top_k}, tactic);
+  }
+
+  Problem problem;
+  Planner planner;
+};
+
 struct Layer {
   PolicyId policy;
   int hidden;
@@ -42,12 +58,12 @@ struct Layer {
     if (is_packed(policy)) return ActFormat::kFp8Token;
     return policy == PolicyId::kFp8Rows ? ActFormat::kFp8Tensor : ActFormat::kFp8Block;
   }
-  [[nodiscard]] Planner planner(const GpuLimits& limits, bool has_wgmma) const {
+  [[nodiscard]] Planned planner(const GpuLimits& limits, bool has_wgmma) const {
     const LayerSpec spec{.num_experts = experts,
                          .routed_experts = experts,
                          .act_format = act_format(),
                          .batch_invariant = batch_invariant};
-    return {spec, gemm(0), gemm(1), limits, has_wgmma};
+    return {{spec, {gemm(0), gemm(1)}, limits}, has_wgmma};
   }
 };
 
@@ -93,7 +109,7 @@ TEST(GpuPlanner, EveryCandidateFitsTheGpuAndTheChunkSize) {
     const GpuLimits limits = std::array{kH100, kH20, kA100, kAda}.at(trial % 4);
     const bool has_wgmma = trial % 4 < 2;
     const PassShape shape{up_to(1 << up_to(16)), up_to(32), trial % 3 == 0 ? up_to(400) : 0};
-    const Planner planner = layer.planner(limits, has_wgmma);
+    const Planned planner = layer.planner(limits, has_wgmma);
     const std::vector<Tactic> tactics = planner.candidates(shape);
     ASSERT_EQ(tactics.front(), planner.choose(shape));
     for (const Tactic& tactic : tactics) {
@@ -142,7 +158,8 @@ TEST(GpuPlanner, TheInputIsSpreadOnlyForManyRowsOfBothKinds) {
   const auto spreads = [](int intermediate, int tokens, Kernel kernel) {
     return Layer{PolicyId::kBf16Rows, 4096, intermediate, 8}
         .planner(kH100, true)
-        .spreads_input(tokens, 2, {kernel, 64});
+        .forms(tokens, 2, {kernel, 64})
+        .sorted_x;
   };
   EXPECT_TRUE(spreads(14336, 4096, Kernel::kWgmma));
   EXPECT_FALSE(spreads(14336, 4096, Kernel::kMma));
@@ -151,22 +168,22 @@ TEST(GpuPlanner, TheInputIsSpreadOnlyForManyRowsOfBothKinds) {
 }
 
 TEST(GpuPlanner, BlocksSortForThemselvesOnlyWithAThreadForEachPair) {
-  const Planner planner = Layer{PolicyId::kMxfp4, 2048, 768, 128}.planner(kH100, true);
-  EXPECT_EQ(planner.sorter(1, 8, {Kernel::kMma, 1}), Sorter::kNobody);
-  EXPECT_EQ(planner.sorter(32, 8, {Kernel::kMma, 8}), Sorter::kEveryBlock);
-  EXPECT_EQ(planner.sorter(33, 8, {Kernel::kMma, 8}), Sorter::kKernel);
-  EXPECT_EQ(planner.sorter(1, 8, {Kernel::kWgmma, 16}), Sorter::kKernel);
+  const Planned planner = Layer{PolicyId::kMxfp4, 2048, 768, 128}.planner(kH100, true);
+  EXPECT_EQ(planner.forms(1, 8, {Kernel::kMma, 1}).sorter, Sorter::kNobody);
+  EXPECT_EQ(planner.forms(32, 8, {Kernel::kMma, 8}).sorter, Sorter::kEveryBlock);
+  EXPECT_EQ(planner.forms(33, 8, {Kernel::kMma, 8}).sorter, Sorter::kKernel);
+  EXPECT_EQ(planner.forms(1, 8, {Kernel::kWgmma, 16}).sorter, Sorter::kKernel);
 }
 
 TEST(GpuPlanner, BlocksSortForThemselvesOnlyIfTheirSharedMemoryHoldsEveryExpert) {
   const Layer layer{PolicyId::kMxfp4, 2048, 768, 4096};
-  EXPECT_EQ(layer.planner(kH100, true).sorter(2, 8, {Kernel::kMma, 2}), Sorter::kEveryBlock);
-  EXPECT_EQ(layer.planner(kAda, false).sorter(2, 8, {Kernel::kMma, 2}), Sorter::kKernel);
+  EXPECT_EQ(layer.planner(kH100, true).forms(2, 8, {Kernel::kMma, 2}).sorter, Sorter::kEveryBlock);
+  EXPECT_EQ(layer.planner(kAda, false).forms(2, 8, {Kernel::kMma, 2}).sorter, Sorter::kKernel);
 }
 
 TEST(GpuPlanner, ABatchInvariantLayerKeepsOneOrderOfSummation) {
   for (const bool has_wgmma : {false, true}) {
-    const Planner planner = Layer{PolicyId::kNvfp4, 2048, 768, 128, true}.planner(kH100, has_wgmma);
+    const Planned planner = Layer{PolicyId::kNvfp4, 2048, 768, 128, true}.planner(kH100, has_wgmma);
     for (const int tokens : {1, 8, 300, 70000}) {
       for (const Tactic& tactic : planner.candidates({tokens, 8})) {
         EXPECT_EQ(tactic,

@@ -1,4 +1,4 @@
-// The mma.sync GEMM: every batch size on GPUs without wgmma, and few rows per expert on Hopper.
+// Launches the mma.sync kernel.
 #pragma once
 
 #include "cuda/gemm/gemm.h"

@@ -16,13 +16,8 @@ using Box = std::array<cuuint32_t, 4>;
 // Packed weights are words of 8 bytes, and anything else is bytes to be swizzled.
 CUtensorMap encode(const std::uint8_t* data, bool packed, const std::array<cuuint64_t, 4>& sizes,
                    const std::array<cuuint64_t, 3>& strides, const Box& box) {
-  static const auto encode_tiled = [] {
-    void* entry = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
-                                           cudaEnableDefault),
-          "looking up cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
+  static const PFN_cuTensorMapEncodeTiled_v12000 encode_tiled =
+      driver_function("cuTensorMapEncodeTiled");
   const Box dense{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -31,9 +26,7 @@ CUtensorMap encode(const std::uint8_t* data, bool packed, const std::array<cuuin
                    dense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                    packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw DeviceError("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
-  }
+  check(status, "cuTensorMapEncodeTiled");
   return map;
 }
 

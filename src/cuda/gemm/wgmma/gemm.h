@@ -1,4 +1,4 @@
-// The wgmma GEMM, for compute capability 9.0.
+// Launches the wgmma kernel.
 #pragma once
 
 #include <cuda.h>

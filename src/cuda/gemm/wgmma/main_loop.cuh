@@ -27,6 +27,14 @@ struct Consumer {
 
   __device__ void wait_for_stage() const { wait(pipeline.stage_full(stage.index), stage.parity); }
 
+  // Between the wait for a stage and the wgmma that reads its input. Gathered rows were written by
+  // cp.async, in the generic proxy, and wgmma reads in the async proxy. The PTX manual ("Async
+  // Proxy") asks for a fence between the two, and implies one only where a bulk copy or a wgmma
+  // completes. The loaders cannot place it, as they arrive before their copies have landed.
+  __device__ void fence_gathered_input() const {
+    if (!gemm.input.sorted) fence_async_proxy();
+  }
+
   // Moves on, and returns the stage left behind.
   __device__ int next_stage() {
     const int left = stage.index;
@@ -64,6 +72,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     const std::uint32_t input = self.input_operand();
     const std::uint32_t weights[] = {self.weight_operand(0), self.weight_operand(1)};
     self.wait_for_stage();
+    self.fence_gathered_input();
     begin_mmas();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -112,6 +121,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
   };
 
   self.wait_for_stage();
+  self.fence_gathered_input();
   Slab first = Policy::decode(load(self.stage.index, 0), layout);
   auto second = load(self.stage.index, 1);
 #pragma unroll 1
@@ -125,6 +135,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     wait(self.pipeline.stage_full(next.index), next.parity);
     const auto stored = load(next.index, 0);
     multiply(decoded, input + 4);
+    self.fence_gathered_input();
     second = load(next.index, 1);
     wait_for_mmas<1>();
     first = decode(stored);
@@ -145,6 +156,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
     const std::uint32_t input = self.input_operand();
     const float* scales = self.scales();
     self.wait_for_stage();
+    self.fence_gathered_input();
     Words<4> tokens[kWidth / 16];
     float strips[2];
     if constexpr (BlockScaled<Policy>) {

@@ -15,7 +15,7 @@ inline constexpr int kQuarterRows = kBlockRows / 4;
 // (g + 8, 2t) and (g + 8, 2t + 1).
 //
 // A quarter of the weights is promoted while the next multiplies, and the last one while the next
-// step's tokens load.
+// step's tokens load. wgmma reads them from registers, so gathered rows need no proxy fence.
 template <typename Policy>
 __device__ __forceinline__ void multiply_wide_block(Consumer& self, Sums (&sums)[2]) {
   const Pipeline& pipeline = self.pipeline;

@@ -25,6 +25,8 @@
 //                                     largest scale over codes that are not zero is `largest`
 //   keeps(scale, gain)                whether a block under that scale decodes exactly, if
 //                                     kGainNeedsScales
+//   code_at(chunk, at), scale_at(chunk, at, layout, gain)
+//                                     the bits that went in, unless kMayLose and packing lost them
 //
 // The codecs of to_fp8.h give FP8 fragments, which are twice as deep.
 #pragma once
@@ -66,6 +68,19 @@ struct Position {
   int strip;
   int row;
   int column;
+
+  [[nodiscard]] MOEFUSE_HD Position right(int columns) const {
+    return {strip, row, column + columns};
+  }
+
+  // What position_of() takes.
+  [[nodiscard]] MOEFUSE_HD int slab() const { return column / kSlabDepth; }
+  [[nodiscard]] MOEFUSE_HD int fragment() const { return column / 16 % 2 * 2 + strip; }
+  [[nodiscard]] MOEFUSE_HD int lane() const { return row % 8 * 4 + column % 8 / 2; }
+  [[nodiscard]] MOEFUSE_HD int reg() const { return column / 8 % 2 * 2 + row / 8; }
+
+  // Among the four rows that a lane has: [strip][row g, row g + 8].
+  [[nodiscard]] MOEFUSE_HD int lane_row() const { return strip * 2 + row / 8; }
 };
 
 // Where half `half` of register `reg` of a lane's fragment comes from.
@@ -101,6 +116,14 @@ struct ChunkSource {
     if (!holds(at)) return 0;
     return of(at).element == Element::kE4M3 ? of(at).row_data(expert, row(at))[column(at)]
                                             : of(at).nibble(expert, row(at), column(at));
+  }
+
+  // Whether `columns` codes from `at` have none of `bits` set.
+  [[nodiscard]] MOEFUSE_HD bool is_zero(Position at, int columns, std::uint32_t bits) const {
+    for (int i = 0; i < columns; ++i) {
+      if ((code(at.right(i)) & bits) != 0) return false;
+    }
+    return true;
   }
 
   [[nodiscard]] MOEFUSE_HD float scale(Position at) const {
@@ -146,9 +169,16 @@ MOEFUSE_HD std::uint32_t pack_nibbles(int index, const Place& place) {
   return word;
 }
 
+// The word that pack_nibbles() gave for `at`, turned so that `at` is in the low half.
+MOEFUSE_HD std::uint32_t nibble_word(const std::uint8_t* chunk, Position at) {
+  const int index = at.slab() * 128 + at.lane() * 4 + at.fragment();
+  return rotate_left(load_as<std::uint32_t>(chunk, index), at.column % 2 * 16);
+}
+
 // Defaults for a codec whose products need no power of two taken out.
 struct NoGain {
   static constexpr bool kGainNeedsScales = false;
+  static constexpr bool kMayLose = false;
   MOEFUSE_HD static float gain(float /*largest*/) { return 1.0F; }
 };
 

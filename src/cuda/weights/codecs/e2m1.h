@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/weights/codecs/chunk.h"
+#include "formats/quantizers.h"
 
 namespace moefuse::cuda {
 
@@ -25,15 +26,31 @@ struct E2M1Codes {
     return rotate_left(bits & kSignAndExponent, -10) | (bits & kMantissa) >> 2;
   }
 
+  // The codes of register `reg`, where BF16 has them.
+  MOEFUSE_HD static std::uint32_t gather(std::uint32_t word, int reg) {
+    if (reg < 3) return rotate_left(word, 6 * reg) & (kSignAndExponent | kMantissa);
+    return mask_and_fill(rotate_left(word, 10), kSignAndExponent, word << 2 & kMantissa);
+  }
+
+  MOEFUSE_HD static std::uint32_t code_at(const std::uint8_t* chunk, Position at) {
+    const std::uint32_t bits = gather(nibble_word(chunk, at), at.reg());
+    return (bits >> 12 & 8U) | (bits >> 6 & 7U);
+  }
+
+  // The scale byte of `at`, in word `index` of scales whose first is at bit `first_bit`.
+  MOEFUSE_HD static std::uint32_t scale_field(const std::uint8_t* chunk, int index, Position at,
+                                              int first_bit) {
+    const auto word = load_as<std::uint32_t>(chunk + kCodeBytes, index);
+    return rotate_left(word, at.strip * 8 - first_bit - at.row / 8 * 16) & 0xFFU;
+  }
+
   // `scales` holds the multipliers of row g and row g + 8.
   MOEFUSE_HD static void decode_word(std::uint32_t word, std::uint32_t scales,
                                      std::uint32_t (&fragment)[4]) {
-    constexpr std::uint32_t kCode = kSignAndExponent | kMantissa;
-    const std::uint32_t last =
-        mask_and_fill(rotate_left(word, 10), kSignAndExponent, word << 2 & kMantissa);
-    fragment[0] = multiply(word & kCode, broadcast(scales, 0));
-    fragment[1] = multiply(rotate_left(word, 6) & kCode, broadcast(scales, 1));
-    fragment[2] = multiply(rotate_left(word, 12) & kCode, broadcast(scales, 0));
+    const std::uint32_t last = gather(word, 3);
+    for (int reg = 0; reg < 3; ++reg) {
+      fragment[reg] = multiply(gather(word, reg), broadcast(scales, reg % 2));
+    }
     fragment[3] = multiply(last, broadcast(scales, 1));
   }
 };
@@ -43,6 +60,7 @@ struct E2M1Codes {
 // excess over 2 is its gain.
 struct Mxfp4 : E2M1Codes {
   static constexpr bool kGainNeedsScales = true;
+  static constexpr bool kMayLose = false;
 
   struct Stored {
     Words<4> codes;
@@ -69,12 +87,18 @@ struct Mxfp4 : E2M1Codes {
       const std::uint32_t byte = source.scale_bits<std::uint8_t>(at);
       const std::uint32_t excess = (bits_of(source.gain_of(at)) >> 23) - 127;
       // A NaN scale becomes an infinite one, which leaves no product finite either. Any other that
-      // is too large belongs to a block of zeros.
-      const std::uint32_t wanted = byte + 126 - excess;
-      const std::uint32_t field = byte == 0xFF ? byte : wanted < 0xFE ? wanted : 0xFE;
+      // is too large belongs to a block of zeros, and wraps round to a field that none uses.
+      const std::uint32_t field = byte == 0xFF ? byte : (byte + 126 - excess) % 0xFF;
       word |= rotate_left(field, 7 + i % 2 * 16 - at.strip * 8);
     }
     return word;
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout /*layout*/, float gain) {
+    const std::uint32_t field = scale_field(chunk, at.row % 8 * 2 + at.slab(), at, 7);
+    const std::uint32_t excess = (bits_of(gain) >> 23) - 127;
+    return field == 0xFF ? field : (field + 0xFF - 126 + excess) % 0xFF;
   }
 
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane,
@@ -98,6 +122,7 @@ struct Mxfp4 : E2M1Codes {
 // zero fits, so the codes take the scale's sign, and become zeros under a zero scale.
 struct Nvfp4 : E2M1Codes {
   static constexpr bool kGainNeedsScales = false;
+  static constexpr bool kMayLose = true;
 
   struct Stored {
     Words<4> codes;
@@ -111,7 +136,8 @@ struct Nvfp4 : E2M1Codes {
   MOEFUSE_HD static std::uint32_t code_word(const ChunkSource& source, int index) {
     return pack_nibbles(index, [&](Position at, int reg) {
       const std::uint32_t scale = source.scale_bits<std::uint8_t>(at);
-      return (scale & 0x7FU) == 0 ? 0 : scatter(source.code(at) ^ (scale >> 4 & 8U), reg);
+      return scatter(
+          (scale & 0x7FU) == 0 ? source.code(at) & 8U : source.code(at) ^ (scale >> 4 & 8U), reg);
     });
   }
 
@@ -123,6 +149,12 @@ struct Nvfp4 : E2M1Codes {
       word |= rotate_left(byte, 4 + i % 2 * 16 - at.strip * 8);
     }
     return word;
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout /*layout*/, float /*gain*/) {
+    const std::uint32_t byte = scale_field(chunk, at.row % 8 * 4 + at.column / 16, at, 4);
+    return byte == 0 ? 0 : encode_e4m3(float_from_bits(0x70000000U | byte << 20) * 0x1p-118F);
   }
 
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane,

@@ -47,6 +47,11 @@ struct E4M3Codes : NoGain {
     return word;
   }
 
+  MOEFUSE_HD static std::uint32_t code_at(const std::uint8_t* chunk, Position at) {
+    return chunk[(at.column / 16 * 32 + at.lane()) * 16 + at.strip * 8 + at.reg() * 2 +
+                 at.column % 2];
+  }
+
   struct Codes {
     Words<4> columns[2];
   };
@@ -89,6 +94,11 @@ struct Mxfp8 : E4M3Codes {
       word |= source.scale_bits<std::uint8_t>(at) << (8 * i);
     }
     return word;
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout /*layout*/, float /*gain*/) {
+    return chunk[kCodeBytes + (at.row % 8 * 2 + at.slab()) * 4 + at.lane_row()];
   }
 
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane,

@@ -20,6 +20,10 @@ struct Int4Codes : NoGain {
                         [&](Position at, int reg) { return (source.code(at) ^ 8U) << (4 * reg); });
   }
 
+  MOEFUSE_HD static std::uint32_t code_at(const std::uint8_t* chunk, Position at) {
+    return (nibble_word(chunk, at) >> (4 * at.reg()) & 0xFU) ^ 8U;
+  }
+
   MOEFUSE_HD static std::uint32_t codes_of(std::uint32_t word, int reg) {
     constexpr std::uint32_t kMinus136 = 0xC308C308U;
     return multiply_add(mask_and_fill(word >> (4 * reg), 0x000F000FU, 0x43004300U), kOnes,
@@ -44,6 +48,12 @@ struct MxInt4 : Int4Codes {
 
   MOEFUSE_HD static std::uint32_t scale_word(const ChunkSource& source, int index) {
     return scale_pair(source, {index % 2, index / 4, index / 2 % 2 * kSlabDepth});
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout /*layout*/, float /*gain*/) {
+    return load_as<std::uint16_t>(chunk + kCodeBytes,
+                                  (at.row % 8 * 2 + at.slab()) * 4 + at.lane_row());
   }
 
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane,
@@ -100,9 +110,22 @@ struct Int4 : Int4Codes {
     return bits_of(source.scale({i / 2 % 2, i / 4 + i % 2 * 8, column}));
   }
 
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout layout, float /*gain*/) {
+    const std::uint8_t* set = set_of(chunk, at.slab(), layout);
+    const int index = at.row % 8 * 4 + at.lane_row();
+    return layout.dtype == DType::kFloat32 ? load_as<std::uint32_t>(set, index)
+                                           : load_as<std::uint16_t>(set, index);
+  }
+
+  MOEFUSE_HD static std::uint32_t zero_point_at(const std::uint8_t* chunk, Position at,
+                                                ScaleLayout layout) {
+    return set_of(chunk, at.slab(),
+                  layout)[zero_point_offset(layout) + at.row % 8 * 4 + at.lane_row()];
+  }
+
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane, ScaleLayout layout) {
-    return {load_as<Words<4>>(chunk, slab * 32 + lane),
-            chunk + kCodeBytes + (layout.per_slab ? slab * set_bytes(layout) : 0), lane / 4};
+    return {load_as<Words<4>>(chunk, slab * 32 + lane), set_of(chunk, slab, layout), lane / 4};
   }
 
   MOEFUSE_HD static Slab decode(const Stored& stored, ScaleLayout layout) {
@@ -132,6 +155,11 @@ struct Int4 : Int4Codes {
   }
 
  private:
+  MOEFUSE_HD static const std::uint8_t* set_of(const std::uint8_t* chunk, int slab,
+                                               ScaleLayout layout) {
+    return chunk + kCodeBytes + (layout.per_slab ? slab * set_bytes(layout) : 0);
+  }
+
   // The FP32 bits of pair `index` of a set.
   MOEFUSE_HD static Words<2> scales_of(const std::uint8_t* set, int index, DType dtype) {
     if (dtype == DType::kFloat32) return load_as<Words<2>>(set, index);

@@ -9,6 +9,7 @@
 //
 // A chunk's words are [slab][32 columns][lane][strip][row g, row g + 8]. Scales follow in the same
 // order, with g in the place of the lane. Block scales go into the FP8 values, less the gain.
+// Zeros decode to zeros under any stored scale, so a block of them keeps its scale as it came.
 #pragma once
 
 #include "cuda/weights/codecs/chunk.h"
@@ -41,11 +42,13 @@ MOEFUSE_HD bool is_e4m3(float value) { return decode_e4m3(encode_e4m3(value)) ==
 // What the codecs below share. Each has kScaleBits for one row of a fragment, and gives:
 //   row_scales(source, at), row_codes(source, at)   of the row of a fragment that starts at `at`
 //   decode_row(word, scales, index)                 its registers; its scales are field `index`
+//   weight_of(word, i), scale_of(stored, gain)      the inverses of row_codes and row_scales
 template <typename Codec, int kScaleBits>
 struct ToFp8 {
   static constexpr bool kFp8 = true;
   static constexpr bool kBlockScaled = false;
   static constexpr bool kGainNeedsScales = true;
+  static constexpr bool kMayLose = true;
   static constexpr int kCodeBytes = 2048;
   static constexpr int kRowsPerWord = 32 / kScaleBits;
   using Scales = Words<4 / kRowsPerWord>;
@@ -71,6 +74,32 @@ struct ToFp8 {
       word |= Codec::row_scales(source, at) << (i * kScaleBits);
     }
     return word;
+  }
+
+  MOEFUSE_HD static std::uint32_t code_at(const std::uint8_t* chunk, Position at) {
+    const int lane = at.row % 8 * 4 + at.column % 16 / 4;
+    return Codec::weight_of(
+        load_as<std::uint32_t>(chunk, (at.column / 32 * 32 + lane) * 4 + at.lane_row()),
+        at.column / 16 % 2 * 4 + at.column % 4);
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout /*layout*/, float gain) {
+    constexpr int kBlockBits = kScaleBits * Codec::kBlockColumns / 32;
+    const int field = at.column / 32 * 32 + at.row % 8 * 4 + at.lane_row();
+    const int bit = field * kScaleBits + at.column % 32 / Codec::kBlockColumns * kBlockBits;
+    const std::uint32_t stored =
+        load_as<std::uint32_t>(chunk + kCodeBytes, bit / 32) >> bit % 32 & ((1U << kBlockBits) - 1);
+    std::uint32_t codes = 0;
+    for (int i = 0; i < Codec::kBlockColumns; ++i) codes |= code_at(chunk, at.right(i));
+    return (codes & Codec::kMagnitudeBits) == 0 ? stored : Codec::scale_of(stored, gain);
+  }
+
+  // Whether the block of `at` is zeros, under a finite scale.
+  MOEFUSE_HD static bool is_zero(const ChunkSource& source, Position at) {
+    return std::isfinite(source.scale(at)) &&
+           source.is_zero(at.right(-(at.column % Codec::kBlockColumns)), Codec::kBlockColumns,
+                          Codec::kMagnitudeBits);
   }
 
   MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane,
@@ -108,6 +137,8 @@ struct ToFp8 {
 //   sign of      3 7 2 6 1 5 0 4
 template <typename Codec, int kScaleBits>
 struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
+  static constexpr std::uint32_t kMagnitudeBits = 7;
+
   // The scale that the table is made from: relative to the gain, and within the table's range.
   MOEFUSE_HD static float table_scale(const ChunkSource& source, Position at) {
     const float scale = std::fabs(source.scale(at)) / source.gain_of(at);
@@ -119,7 +150,8 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
     for (int half = 0; half < 2; ++half) {
       const Position block = E2M1ToFp8::place(first, 4 * half);
       const float scale = source.scale(block);
-      const float ratio = at_most(scale / source.gain_of(block) / table_scale(source, block), 1.0F);
+      float ratio = at_most(scale / source.gain_of(block) / table_scale(source, block), 1.0F);
+      if (ratio != 1.0F && E2M1ToFp8::is_zero(source, block)) ratio = 1.0F;
       for (int i = 4 * half; i < 4 * half + 4; ++i) {
         std::uint32_t code = source.code(E2M1ToFp8::place(first, i));
         // Under a NaN scale, the last magnitude is NaN.
@@ -128,6 +160,10 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
       }
     }
     return word;
+  }
+
+  MOEFUSE_HD static std::uint32_t weight_of(std::uint32_t word, int i) {
+    return (word >> (4 * i) & 7U) | (word >> (i % 4 * 8 + 4 - i / 4 * 4) & 8U);
   }
 
   MOEFUSE_HD static Words<2> look_up(std::uint32_t word, Words<2> first, Words<2> second) {
@@ -147,6 +183,7 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
 // A NaN scale is stored as the s whose last byte is NaN, here and below.
 struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
   static constexpr bool kE5M2 = true;
+  static constexpr int kBlockColumns = 32;
   static constexpr float kLeastScale = 0x1p-13F;
   static constexpr float kLargestScale = 0x1p13F;
 
@@ -157,7 +194,12 @@ struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
 
   MOEFUSE_HD static std::uint32_t row_scales(const ChunkSource& source, Position at) {
     if (std::isnan(source.scale(at))) return 0x70;
+    if (is_zero(source, at)) return source.scale_bits<std::uint8_t>(at);
     return 4 * ((bits_of(table_scale(source, at)) >> 23) - 113);
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_of(std::uint32_t stored, float gain) {
+    return stored / 4 + 113 + (bits_of(gain) >> 23) - 127;
   }
 
   MOEFUSE_HD static Words<2> decode_row(std::uint32_t word, std::uint32_t scales, int index) {
@@ -174,6 +216,7 @@ struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
 //   byte        0   s     s+8   t+12   s+16   t+20   s+24   t+28
 struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
   static constexpr bool kE5M2 = false;
+  static constexpr int kBlockColumns = 16;
   static constexpr float kLeastScale = 0x1p-5F;
   static constexpr float kLargestScale = 72.0F;
 
@@ -191,10 +234,16 @@ struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
       const Position at = place(first, 4 * half);
       const float scale = table_scale(source, at);
       const std::uint32_t least = encode_e4m3(0.5F * scale);
-      const std::uint32_t byte = least | (encode_e4m3(1.5F * scale) - least - 12) << 7;
+      const std::uint32_t byte = is_zero(source, at)
+                                     ? source.scale_bits<std::uint8_t>(at)
+                                     : least | (encode_e4m3(1.5F * scale) - least - 12) << 7;
       bytes |= (std::isnan(source.scale(at)) ? 0x63U : byte) << (8 * half);
     }
     return bytes;
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_of(std::uint32_t stored, float gain) {
+    return encode_e4m3(2 * decode_e4m3(stored & 0x7FU) * gain);
   }
 
   MOEFUSE_HD static Words<2> decode_row(std::uint32_t word, std::uint32_t scales, int index) {
@@ -215,6 +264,8 @@ struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
 //   weight   7 5 3 1 6 4 2 0        odd nibbles    0 10101 00 uuuu 0000 =    64 + u
 struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
   static constexpr bool kE5M2 = false;
+  static constexpr int kBlockColumns = 32;
+  static constexpr std::uint32_t kMagnitudeBits = 15;
 
   MOEFUSE_HD static float gain(float largest) { return power_of_two_above(largest / 56.0F); }
   MOEFUSE_HD static bool keeps(float scale, float gain) {
@@ -226,7 +277,17 @@ struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
   MOEFUSE_HD static std::uint32_t row_scales(const ChunkSource& source, Position at) {
     const float scale = source.scale(at);
     if (!std::isfinite(scale)) return encode_fp16(float_from_bits(kQuietNanBits));
+    const std::uint32_t bits = source.scale_bits<std::uint16_t>(at);
+    if (std::isfinite(decode_fp16(bits)) && is_zero(source, at)) return bits;
     return encode_fp16(at_least(at_most(scale / source.gain_of(at), 56.0F), -56.0F));
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_of(std::uint32_t stored, float gain) {
+    return encode_bf16(decode_fp16(stored) * gain);
+  }
+
+  MOEFUSE_HD static std::uint32_t weight_of(std::uint32_t word, int i) {
+    return (word >> (i / 2 * 4 + i % 2 * 16) & 0xFU) ^ 8U;
   }
 
   MOEFUSE_HD static std::uint32_t row_codes(const ChunkSource& source, Position first) {

@@ -1,0 +1,93 @@
+// What a family of GEMM kernels answers for itself, so that the back end only chains. Everything
+// but prepare() and launch() is plain host code, which is tested without a GPU.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backend/arena.h"
+#include "backend/backend.h"
+#include "cuda/gemm/gemm.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace moefuse::cuda {
+
+// A layer's two GEMMs, on its GPU.
+struct Problem {
+  LayerSpec spec;
+  std::array<GemmWeights, 2> gemms;
+  GpuLimits limits;
+
+  // The mean of an expert's rows. Their standard deviation is about its root.
+  [[nodiscard]] double load(const PassShape& shape) const {
+    return static_cast<double>(shape.tokens) * shape.top_k / spec.num_experts;
+  }
+
+  [[nodiscard]] int pairs(const PassShape& shape) const {
+    return shape.tokens * (shape.top_k + spec.shared_experts);
+  }
+
+  // How many tiles a pass has if routing is uniform. At least one.
+  [[nodiscard]] int expected_tiles(const PassShape& shape, int tile_tokens) const;
+};
+
+// Who sorts a pass.
+enum class Sorter : std::uint8_t { kNobody, kEveryBlock, kKernel };
+
+// The forms in which a tactic takes its input and gives its output.
+struct Forms {
+  Sorter sorter = Sorter::kKernel;
+  bool sorted_x = false;            // x is first copied into the sort's order.
+  bool sorted_h = false;            // h lies in the sort's order, and not by pair.
+  std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
+  GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
+};
+
+// The arrays that only some families need.
+struct FamilyScratch {
+  int* places = nullptr;  // For Forms::sorted_x: the sorted row of each pair.
+};
+
+class Family {
+ public:
+  explicit Family(const Problem& problem) : problem_(problem) {}
+  virtual ~Family() = default;
+
+  [[nodiscard]] virtual Kernel kernel() const = 0;
+
+  // A rough time, in which 1 is the time to stream the weights. The least wins a pass, and the
+  // later family a tie.
+  [[nodiscard]] virtual double cost(const PassShape& shape) const = 0;
+
+  // Its best guess, cheaply and without allocating. In a batch-invariant layer, all its tactics
+  // must add in one order.
+  [[nodiscard]] virtual Tactic choose(const PassShape& shape) const = 0;
+
+  // Those worth timing beside the planner's choice, which may be another family's.
+  [[nodiscard]] virtual std::vector<Tactic> tactics(const PassShape& shape,
+                                                    const Tactic& chosen) const = 0;
+
+  [[nodiscard]] virtual Forms forms(const PassShape& shape, const Tactic& tactic) const = 0;
+
+  // Takes its share of the workspace, for any of its tactics.
+  virtual void reserve(Arena& /*arena*/, std::int64_t /*pairs*/, FamilyScratch& /*scratch*/) const {
+  }
+
+  // Before the first launch, and whenever the weights have moved.
+  virtual void prepare() = 0;
+
+  // GEMM1 (`which` is 0) or GEMM2.
+  virtual void launch(int which, const Gemm& gemm, const PassShape& shape, const Tactic& tactic,
+                      const Queue& queue) const = 0;
+
+ protected:
+  [[nodiscard]] static int capped(const PassShape& shape, int tile_tokens) {
+    return shape.chunk_size > 0 ? std::min(tile_tokens, shape.chunk_size) : tile_tokens;
+  }
+
+  const Problem& problem_;
+};
+
+}  // namespace moefuse::cuda
