@@ -266,6 +266,24 @@ def test_gptq_v2_zero_points(draft, same_block, tmp_path):
     same_block(source.save(tmp_path), "mixtral-gptq")
 
 
+@pytest.mark.parametrize("projection", ["w3", "w2"])
+def test_zero_points_that_only_the_last_expert_needs(draft, tmp_path, projection):
+    source = draft("mixtral-gptq")
+    source.config["quantization_config"] |= {"checkpoint_format": "gptq_v2", "sym": False}
+    zeros = {name: tensor for name, tensor in source.tensors.items() if name.endswith("qzeros")}
+    for tensor in zeros.values():
+        tensor.view(torch.uint8).fill_(0x88)
+    without = mf.load_block(source.save(tmp_path / "without"))
+    (name,) = (name for name in zeros if f"experts.3.{projection}." in name)
+    zeros[name].view(torch.uint8).fill_(0x77)
+    block = mf.load_block(source.save(tmp_path / "with"))
+    assert block.nbytes > without.nbytes
+    first, last = (block.experts.unpack_expert(row) for row in (0, 3))
+    for expert, zero_point in ((first, 0), (last, -1)):
+        needs, other = (expert["w1"][1], expert["w2"])[:: 1 if projection == "w3" else -1]
+        assert (needs.zero_point == zero_point).all() and other.zero_point is None
+
+
 def test_gptq_biases_of_zeros(draft, same_block, tmp_path):
     source = draft("mixtral-gptq")
     for name, tensor in list(source.tensors.items()):

@@ -1,20 +1,20 @@
-"""Loading a block or building a layer takes little more host memory than its packed weights."""
+"""Loading a block or building a layer takes little more memory than its packed weights."""
 
 import json
 import math
 import multiprocessing
 import re
 import struct
-import time
 from pathlib import Path
 
+import pytest
 import torch
 
 import moefuse as mf
 from checkpoint_tools import random_fp8_draft
 
-# A block of Qwen3-235B-A22B-FP8.
-HIDDEN, INTERMEDIATE, EXPERTS = 4096, 1536, 128
+HIDDEN, INTERMEDIATE, EXPERTS = 1024, 1024, 64
+EXPERT_BYTES = 3 * HIDDEN * INTERMEDIATE
 
 
 def write_checkpoint(folder):
@@ -42,29 +42,37 @@ def write_checkpoint(folder):
         file.truncate(8 + len(text) + end)
 
 
-def load(folder, device):
-    mf.load_block(folder, device=device)
-
-
-def test_peak_host_memory(tmp_path):
-    """The whole process counts, Python and torch included. Mapped files do not."""
-    write_checkpoint(tmp_path)
-    process = multiprocessing.get_context("spawn").Process(target=load, args=(tmp_path, "cpu"))
-    process.start()
-    status = Path(f"/proc/{process.pid}/status")
-    peak = 0
-    while process.is_alive():
-        if found := re.search(r"RssAnon:\s+(\d+) kB", status.read_text()):
-            peak = max(peak, 1024 * int(found[1]))
-        time.sleep(0.002)
-    packed = 3 * EXPERTS * HIDDEN * INTERMEDIATE
-    print(f"packed {packed / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
-    assert process.exitcode == 0
-    assert 0 < peak < packed + 1e9
-
-
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])
+
+
+def load_on_the_cpu(folder):
+    """How far loading raised the peak. The checkpoint's own pages are left out."""
+    mf.load_block(random_fp8_draft(128, 128, 2).save(folder / "small"))  # Pages the code in.
+    before = resident("VmRSS")
+    mf.load_block(folder)
+    return resident("VmHWM") - before - (folder / "model.safetensors").stat().st_size
+
+
+def test_loading_needs_host_memory_for_only_a_few_more_experts(tmp_path):
+    """A second copy counts even if it is a mapped file. A new process has a clean peak."""
+    write_checkpoint(tmp_path)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        growth = pool.apply(load_on_the_cpu, [tmp_path])
+    print(f"{EXPERTS} experts take the room of {growth / EXPERT_BYTES:.1f}")
+    assert 0.9 * EXPERTS * EXPERT_BYTES < growth < (EXPERTS + 10) * EXPERT_BYTES
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("act_format", ["auto", "bf16"], ids=["read in place", "packed"])
+def test_loading_needs_gpu_memory_for_only_a_few_more_experts(tmp_path, act_format):
+    write_checkpoint(tmp_path)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    block = mf.load_block(tmp_path, device="cuda", act_format=act_format)
+    held = torch.cuda.memory_allocated() - before
+    assert held >= block.nbytes >= EXPERTS * EXPERT_BYTES
+    assert torch.cuda.max_memory_allocated() - before < held + 3 * EXPERT_BYTES
 
 
 def build_four_bit_layers():

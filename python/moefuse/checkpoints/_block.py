@@ -14,7 +14,7 @@ from moefuse._ops import forbid_backward
 from moefuse._quantized import weight_format
 from moefuse._router import Router, Routes
 from moefuse.checkpoints._checkpoint import Checkpoint, Expert, StoredBlock
-from moefuse.checkpoints._experts import Experts, build_experts, cut_width, layout, static_scales
+from moefuse.checkpoints._experts import Experts, Source, cut_width, layout, static_scales
 from moefuse.checkpoints._matrix import FLOATS, Matrix
 from moefuse.checkpoints._parallel import Parallel
 
@@ -97,6 +97,10 @@ class _Builder:
                 raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
         return cut_width(expert, self._options.parallel.routed_width)
 
+    def _routed_name(self, index: int) -> str:
+        is_shared = index == len(self._local)
+        return self._shared_name if is_shared else self._stored.expert_name(self._local[index])
+
     def routed(self, router: Router) -> Experts | None:
         stored, checkpoint = self._stored, self._stored.checkpoint
         # Static scales come from the experts of all ranks, so that every rank rounds alike.
@@ -104,19 +108,19 @@ class _Builder:
             stored.expert(index) if index < checkpoint.num_experts else self._shared
             for index in range(checkpoint.num_experts + self._fused)
         )
-        return build_experts(
-            len(self._local) + self._fused,
-            self._read_routed,
-            lambda index: stored.expert_name(self._local[index]),
-            self._device,
+        source = Source.open(
+            len(self._local) + self._fused, self._read_routed, self._routed_name, self._device
+        )
+        options = self._activation_options(
+            self._format, self._options.act_format, everyone, self._sample
+        )
+        return source and source.build(
             router=router,
             num_experts=checkpoint.num_experts,
             expert_offset=self._local.start,
             shared_experts=int(self._fused),
             weight_on_input=checkpoint.family.weight_on_input,
-            **self._activation_options(
-                self._format, self._options.act_format, everyone, self._sample
-            ),
+            **options,
         )
 
     def shared(self) -> Experts | None:
@@ -128,15 +132,18 @@ class _Builder:
         act_format = (
             self._options.act_format if alike or self._options.act_format == "bf16" else "auto"
         )
-        return build_experts(
+        source = Source.open(
             1,
             lambda _: cut_width(shared, self._options.parallel.shared_width),
             lambda _: self._shared_name,
             self._device,
+        )
+        options = self._activation_options(shared[0].format, act_format, [shared], shared)
+        return source and source.build(
             router=Router(
                 "sigmoid" if self._stored.checkpoint.family.shared_gate else "softmax", 1
             ),
-            **self._activation_options(shared[0].format, act_format, [shared], shared),
+            **options,
         )
 
 

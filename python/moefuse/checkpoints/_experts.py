@@ -1,7 +1,7 @@
 """Builds a layer from stored experts, or from one rank's part of them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from moefuse._layer import MoE
 from moefuse.checkpoints._checkpoint import Expert
 from moefuse.checkpoints._matrix import Matrix, dtype_name
-from moefuse.checkpoints._stack import Stack
+from moefuse.checkpoints._stack import count_bytes, stack
 
 _WIDTH_UNIT = 16
 
@@ -35,13 +35,6 @@ WHOLE = Share()
 class Experts:
     layer: MoE
     formats: tuple[str, str]  # Of W1 and W2.
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Stacked:
-    weights: dict[str, Any]  # The arguments of `MoE` and of its `load_weights`.
-    formats: tuple[str, str]
     nbytes: int
 
 
@@ -82,53 +75,77 @@ def static_scales(experts: Iterable[Expert]) -> dict[str, float]:
     return {name: max(filter(None, values)) for name, values in found.items()}
 
 
-def stack_experts(
-    count: int,
-    read: Callable[[int], Expert | None],
-    name: Callable[[int], str],
-    device: torch.device,
-) -> Stacked | None:
-    """`read(0)` to `read(count - 1)`, or None if this rank holds nothing."""
-    first = read(0) if count else None
-    if first is None:
-        return None
-    if len({_describe(matrix) for matrix in first[:-1]}) > 1:
-        raise NotImplementedError(
-            f"{name(0)}: gate is {_describe(first[0])} and up is {_describe(first[1])}; "
-            "they must have the same format"
-        )
-    stacks = [Stack(matrix, count, device) for matrix in first]
-    for index in range(count):
-        expert = (read(index) or ()) if index else first
-        if layout(expert) != layout(first):
+def _needed_zero_points(experts: Iterable[Expert]) -> tuple[bool, bool]:
+    """Whether W1 and W2 need theirs. GPTQ stores zero points even where all are zero."""
+    needed = [False, False]
+    for *w1, down in experts:
+        undecided = False
+        for gemm, matrices in enumerate((w1, [down])):
+            points = [each.zero_point for each in matrices if each.zero_point is not None]
+            needed[gemm] |= any(each.any() for each in points)
+            undecided |= bool(points) and not needed[gemm]
+        if not undecided:
+            break
+    return needed[0], needed[1]
+
+
+class Source:
+    """The experts `read(0)` to `read(count - 1)`, which are read only as they are needed."""
+
+    def __init__(
+        self,
+        first: Expert,
+        count: int,
+        read: Callable[[int], Expert | None],
+        name: Callable[[int], str],
+        device: torch.device,
+    ) -> None:
+        if len({_describe(matrix) for matrix in first[:-1]}) > 1:
             raise NotImplementedError(
-                f"{name(index)}: this expert is {', '.join(map(_describe, expert))}, but the first "
-                f"is {', '.join(map(_describe, first))}; a block's experts must have one format"
+                f"{name(0)}: gate is {_describe(first[0])} and up is {_describe(first[1])}; "
+                "they must have the same format"
             )
-        for stack, matrix in zip(stacks, expert, strict=True):
-            stack.put(index, matrix)
+        self._first, self._count, self._read, self._name = first, count, read, name
+        self._device = device
+        self._zero_points = _needed_zero_points(self._experts())
 
-    w1_zero_points = any(stack.has_zero_points() for stack in stacks[:-1])
-    w1 = [stack.finish(w1_zero_points) for stack in stacks[:-1]]
-    w2 = stacks[-1].finish(stacks[-1].has_zero_points())
-    biases = [part.bias for part in w1 if part.bias is not None]
-    weights = {
-        "w1": (w1[0].weights, w1[1].weights) if len(w1) == 2 else w1[0].weights,
-        "w2": w2.weights,
-        "w1_bias": torch.cat(biases, dim=1) if biases else None,
-        "w2_bias": w2.bias,
-    }
-    return Stacked(weights, (w1[0].format, w2.format), sum(part.nbytes for part in (*w1, w2)))
+    @classmethod
+    def open(
+        cls,
+        count: int,
+        read: Callable[[int], Expert | None],
+        name: Callable[[int], str],
+        device: torch.device,
+    ) -> "Source | None":
+        """None if this rank holds nothing."""
+        first = read(0) if count else None
+        return None if first is None else cls(first, count, read, name, device)
 
+    def _experts(self, start: int = 0) -> Iterator[Expert]:
+        first = self._first
+        for index in range(start, self._count):
+            expert = (self._read(index) or ()) if index else first
+            if layout(expert) != layout(first):
+                raise NotImplementedError(
+                    f"{self._name(index)}: this expert is {', '.join(map(_describe, expert))}, "
+                    f"but the first is {', '.join(map(_describe, first))}; "
+                    "a block's experts must have one format"
+                )
+            yield expert
 
-def build_experts(
-    count: int,
-    read: Callable[[int], Expert | None],
-    name: Callable[[int], str],
-    device: torch.device,
-    **options: Any,
-) -> Experts | None:
-    stacked = stack_experts(count, read, name, device)
-    if stacked is None:
-        return None
-    return Experts(MoE(**stacked.weights, **options), stacked.formats, stacked.nbytes)
+    def stacked(self) -> dict[str, Any]:
+        """A copy of them all, as the arguments of `MoE` and of its `load_weights`."""
+        return stack(self._experts(), (self._count,), self._zero_points, self._device)
+
+    def build(self, **options: Any) -> Experts:
+        """Packs one expert at a time, so that no second copy of them all exists."""
+        weights = stack([self._first], (1,), self._zero_points, self._device)
+        layer = MoE(**weights, capacity=self._count, **options)
+        nbytes = self._count * count_bytes(weights)
+        del weights
+        for row, expert in enumerate(self._experts(1), start=1):
+            try:
+                layer.pack_expert(row, **stack([expert], (), self._zero_points, self._device))
+            except (ValueError, NotImplementedError) as error:
+                raise type(error)(f"{self._name(row)}: {error}") from error
+        return Experts(layer, (self._first[0].format, self._first[-1].format), nbytes)

@@ -1,88 +1,84 @@
-"""Gathers experts, one at a time, into the stacked tensors that a layer is built from."""
+"""Copies stored experts into the tensors that a layer is built from."""
 
-import math
-import mmap
-import os
-import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from moefuse._quantized import QuantizedTensor
+from moefuse.checkpoints._checkpoint import Expert
 from moefuse.checkpoints._matrix import Matrix
 
-_LARGEST_STACK_IN_MEMORY = 64 << 20
 
+class _Projection:
+    """One projection of several experts, whose matrices have the `layout()` of the first."""
 
-def _staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A stack lives only until the layer has packed it, but both exist at that moment.
-
-    On the CPU a large one is therefore a mapped temporary file, whose pages the system can evict.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size <= _LARGEST_STACK_IN_MEMORY:
-        return torch.empty(shape, dtype=dtype, device=device)
-    with tempfile.TemporaryFile() as file:
-        try:  # Without this, a full disk would end the process with SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"no room in {tempfile.gettempdir()} to stage {size / 1e9:.2f} GB of experts "
-                f"({error.strerror}); set TMPDIR to a larger disk",
-            ) from error
-        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
-
-
-@dataclass(frozen=True)
-class Projection:
-    """One projection of every expert."""
-
-    weights: torch.Tensor | QuantizedTensor
-    bias: torch.Tensor | None
-    format: str
-    nbytes: int
-
-
-class Stack:
-    """Collects matrices whose `layout()` equals that of the first."""
-
-    def __init__(self, first: Matrix, count: int, device: torch.device) -> None:
+    def __init__(
+        self, first: Matrix, zero_points: bool, leading: tuple[int, ...], device: torch.device
+    ) -> None:
         self._first = first
-        self._count = count
+        self._zero_points = zero_points
+        self._leading = leading
         self._device = device
-        self._parts: dict[str, torch.Tensor] = {}
+        self.parts: dict[str, torch.Tensor] = {}
 
     def put(self, index: int, matrix: Matrix) -> None:
         parts = {
             "data": matrix.data(),
             "scale": matrix.scale,
-            "zero_point": matrix.zero_point,
+            "zero_point": matrix.zero_point if self._zero_points else None,
             "tensor_scale": matrix.multiplier(),
             "bias": None if matrix.bias is None else matrix.bias.float(),
         }
         for name, part in parts.items():
             if part is None:
                 continue
-            if name not in self._parts:
+            if name not in self.parts:
                 dtype = torch.bfloat16 if (name, matrix.format) == ("data", "bf16") else part.dtype
-                self._parts[name] = _staging((self._count, *part.shape), dtype, self._device)
-            target = self._parts[name][index]
+                shape = (*self._leading, *part.shape)
+                self.parts[name] = torch.empty(shape, dtype=dtype, device=self._device)
+            target = self.parts[name][index] if self._leading else self.parts[name]
             if part.element_size() == 1:  # torch cannot copy every one-byte dtype as itself.
                 target, part = target.view(torch.uint8), part.view(torch.uint8)
             target.copy_(part)
 
-    def has_zero_points(self) -> bool:
-        """GPTQ stores zero points even where all are zero."""
-        return "zero_point" in self._parts and bool(self._parts["zero_point"].count_nonzero())
+    def weights(self) -> torch.Tensor | QuantizedTensor:
+        first, parts = self._first, {k: v for k, v in self.parts.items() if k != "bias"}
+        if first.format == "bf16":
+            return parts["data"]
+        return QuantizedTensor(first.format, block_offset=first.block_offset, **parts)
 
-    def finish(self, keep_zero_points: bool) -> Projection:
-        parts, format = self._parts, self._first.format
-        if not keep_zero_points:
-            parts.pop("zero_point", None)
-        nbytes = sum(part.nbytes for part in parts.values())
-        bias = parts.pop("bias", None)
-        if format == "bf16":
-            return Projection(parts["data"], bias, format, nbytes)
-        weights = QuantizedTensor(format, block_offset=self._first.block_offset, **parts)
-        return Projection(weights, bias, format, nbytes)
+
+def stack(
+    experts: Iterable[Expert],
+    leading: tuple[int, ...],
+    zero_points: tuple[bool, bool],
+    device: torch.device,
+) -> dict[str, Any]:
+    """w1, w2 and their biases, as copies: a view of a file is unaligned, and changes with it.
+
+    `leading` holds the number of experts, or is empty for one expert's plain matrices.
+    `zero_points` says whether W1 and W2 keep theirs.
+    """
+    projections: list[_Projection] = []
+    for index, expert in enumerate(experts):
+        projections = projections or [
+            _Projection(matrix, zero_points[place == len(expert)], leading, device)
+            for place, matrix in enumerate(expert, start=1)
+        ]
+        for projection, matrix in zip(projections, expert, strict=True):
+            projection.put(index, matrix)
+    *w1, w2 = projections
+    biases = [half.parts["bias"] for half in w1 if "bias" in half.parts]
+    return {
+        "w1": (w1[0].weights(), w1[1].weights()) if len(w1) == 2 else w1[0].weights(),
+        "w2": w2.weights(),
+        "w1_bias": torch.cat(biases, dim=-1) if biases else None,
+        "w2_bias": w2.parts.get("bias"),
+    }
+
+
+def count_bytes(weights: dict[str, Any]) -> int:
+    """Of what `stack` gives."""
+    parts = (value if isinstance(value, tuple) else (value,) for value in weights.values())
+    return sum(part.nbytes for each in parts for part in each if part is not None)

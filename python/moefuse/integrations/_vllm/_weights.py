@@ -14,7 +14,7 @@ import torch
 
 from moefuse.checkpoints._checkpoint import Expert
 from moefuse.checkpoints._dialects import Reader, read_fp8, read_mxfp4, read_nvfp4
-from moefuse.checkpoints._experts import stack_experts
+from moefuse.checkpoints._experts import Source
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._int4 import read_compressed_tensors
 from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored
@@ -174,12 +174,12 @@ def stack_share(
     layer: Any, read: Reader, interleaved: bool, held: range, device: torch.device
 ) -> dict[str, Any]:
     """The weights of the local experts in `held`, as arguments for a layer."""
-    stacked = stack_experts(
+    source = Source.open(
         len(held),
         lambda index: _read_expert(layer, read, interleaved, held[index]),
         lambda index: f"{layer.layer_name}.{held[index]}",
         device,
     )
-    if stacked is None:
+    if source is None:
         raise NotImplementedError(f"{layer.layer_name}: this rank holds no expert")
-    return stacked.weights
+    return source.stacked()
