@@ -1,4 +1,4 @@
-// Cuts one block of memory into arrays. Without memory, it only measures.
+// Cuts one stretch of memory into arrays. Without memory, it only measures.
 #pragma once
 
 #include <cstddef>

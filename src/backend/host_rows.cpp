@@ -17,15 +17,15 @@ void read_codes(Matrix matrix, int expert, int row, int first, std::span<float> 
 }
 
 template <Format kFormat>
-void quantize_blocks(std::span<float> row, GlobalScale global) {
+void quantize_scale_blocks(std::span<float> row, GlobalScale global) {
   using Rule = Quantizer<kFormat>;
   const std::size_t block_columns = block_columns_of(kFormat, static_cast<int>(row.size()));
   for (std::size_t first = 0; first < row.size(); first += block_columns) {
-    const std::span block = row.subspan(first, std::min(block_columns, row.size() - first));
+    const std::span scale_block = row.subspan(first, std::min(block_columns, row.size() - first));
     std::uint32_t peak = 0;
-    for (const float value : block) peak = std::max(peak, Rule::peak(value));
+    for (const float value : scale_block) peak = std::max(peak, Rule::peak(value));
     const BlockScale scale = Rule::scale(peak, global);
-    for (float& value : block) {
+    for (float& value : scale_block) {
       value = Rule::decode(Rule::encode(Rule::scaled(value, scale))) * scale.value;
     }
   }
@@ -42,8 +42,8 @@ void read_values(const Matrix& matrix, int expert, int row, int first, std::span
   const float expert_scale = matrix.expert_scale(expert);
   const int count = static_cast<int>(values.size());
   for (int i = 0; i < count;) {
-    const int in_block = (first + i + matrix.column_offset) % matrix.block_columns;
-    const int end = std::min(count, i + matrix.block_columns - in_block);
+    const int in_scale_block = (first + i + matrix.column_offset) % matrix.block_columns;
+    const int end = std::min(count, i + matrix.block_columns - in_scale_block);
     const float block_scale = matrix.block_scale(expert, row, first + i);
     for (; i < end; ++i) values[i] = values[i] * block_scale * expert_scale;
   }
@@ -53,7 +53,7 @@ void quantize_in_place(std::span<float> row, ActFormat format, float static_scal
   for (float& value : row) value = round_to_bf16(value);
   if (format == ActFormat::kBf16) return;
   with_quantized_format(stored_as(format), [&](auto stored) {
-    quantize_blocks<stored()>(row, given_global_scale(static_scale));
+    quantize_scale_blocks<stored()>(row, given_global_scale(static_scale));
   });
 }
 

@@ -11,7 +11,7 @@
 namespace moefuse::cpu {
 namespace {
 
-constexpr int kRowsPerTask = 128;  // A multiple of every block's height.
+constexpr int kRowsPerTask = 128;  // A multiple of every scale block's height.
 constexpr int kPieceColumns = 256;
 
 struct Region {
@@ -84,13 +84,13 @@ void quantize_band(const QuantizeJob& job, const Region& band, GlobalScale globa
                        scale_columns;
   for (int row = band.first_row; row < end_row; row += job.block_rows) {
     for (int column = 0; column < band.columns; column += job.block_columns) {
-      const Region block{band.expert, row, std::min(job.block_rows, end_row - row), column,
-                         std::min(job.block_columns, band.columns - column)};
-      const std::uint32_t peak = job.scale == nullptr ? 0 : peak_of<kFormat>(job, block);
+      const Region region{band.expert, row, std::min(job.block_rows, end_row - row), column,
+                          std::min(job.block_columns, band.columns - column)};
+      const std::uint32_t peak = job.scale == nullptr ? 0 : peak_of<kFormat>(job, region);
       const BlockScale scale = Quantizer<kFormat>::scale(peak, global);
       store_scale<kFormat>(job.scale, index++, scale);
       for_each_piece(
-          job.source, job.round_source, block, [&](std::int64_t first, std::span<float> values) {
+          job.source, job.round_source, region, [&](std::int64_t first, std::span<float> values) {
             write_codes<kFormat>(values, scale, job.codes + first * Quantizer<kFormat>::kBits / 8);
           });
     }

@@ -34,7 +34,7 @@ struct Matrix {
   int row_step = 1;
 
   // [experts, scale_rows, scale_columns], or null. Exponent-only scales say kFloat8E8M0 here even
-  // if they arrived as bytes. The offsets place stored element (0, 0) inside its block.
+  // if they arrived as bytes. The offsets place stored element (0, 0) inside its scale block.
   const void* scale = nullptr;
   DType scale_dtype = DType::kFloat32;
   int scale_rows = 0;

@@ -101,7 +101,7 @@ struct Quantizer {
   // These divide by the scale, where the others multiply by its reciprocal.
   static constexpr bool kDivides = kFormat == Format::kFp8Channel || kFormat == Format::kFp8Block;
 
-  // A block's peak is the largest peak of its values.
+  // A scale block's peak is the largest peak of its values.
   MOEFUSE_HD static std::uint32_t peak(float value) {
     // INT4 reaches -8 but only +7.
     if constexpr (kElement == Element::kInt4) value = value > 0 ? value * (8.0F / 7.0F) : value;
@@ -131,8 +131,8 @@ struct Quantizer {
     }
   }
 
-  MOEFUSE_HD static float scaled(float value, const BlockScale& block) {
-    return kDivides ? value / block.value : value * block.multiplier;
+  MOEFUSE_HD static float scaled(float value, const BlockScale& scale) {
+    return kDivides ? value / scale.value : value * scale.multiplier;
   }
 
   MOEFUSE_HD static std::uint8_t encode(float scaled_value) {
@@ -163,7 +163,7 @@ struct QuantizeJob {
   bool round_source = false;  // To BF16, as activations are.
   bool compute_tensor_scale = false;
   int block_rows = 1;
-  int block_columns = 0;  // The row's length in the formats without blocks.
+  int block_columns = 0;  // The row's length in the formats without scale blocks.
 
   std::uint8_t* codes = nullptr;
   void* scale = nullptr;          // In the format's own scale dtype, or null.
@@ -171,13 +171,13 @@ struct QuantizeJob {
 };
 
 template <Format kFormat>
-MOEFUSE_HD void store_scale(void* scales, std::int64_t index, const BlockScale& block) {
+MOEFUSE_HD void store_scale(void* scales, std::int64_t index, const BlockScale& scale) {
   if constexpr (Quantizer<kFormat>::kDivides) {
-    static_cast<float*>(scales)[index] = block.value;
+    static_cast<float*>(scales)[index] = scale.value;
   } else if constexpr (element_of(kFormat) == Element::kInt4) {
-    static_cast<std::uint16_t*>(scales)[index] = block.bits;
+    static_cast<std::uint16_t*>(scales)[index] = scale.bits;
   } else if constexpr (kFormat != Format::kFp8Tensor) {
-    static_cast<std::uint8_t*>(scales)[index] = block.bits;
+    static_cast<std::uint8_t*>(scales)[index] = scale.bits;
   }
 }
 

@@ -15,8 +15,8 @@ constexpr Format stored_as(ActFormat format) {
 
 // How many of a row's `columns` share a scale.
 constexpr int block_columns_of(Format format, int columns) {
-  const int block = format_info(format).block_columns;
-  return block > 0 ? block : columns;
+  const int own = format_info(format).block_columns;
+  return own > 0 ? own : columns;
 }
 
 }  // namespace moefuse

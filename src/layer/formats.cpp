@@ -63,8 +63,8 @@ double bytes_per_element(Format format, int columns, std::optional<int> group_si
   if (columns < 1) throw ValueError(message("columns is ", columns, "; expected at least 1"));
   const FormatInfo& info = format_info(format);
   if (group == FormatInfo::kNoBlocks) return info.bits / 8.0;
-  const double block = static_cast<double>(info.block_rows) * (group > 0 ? group : columns);
-  return info.bits / 8.0 + static_cast<double>(size_of(info.scale_dtype)) / block;
+  const double per_scale = static_cast<double>(info.block_rows) * (group > 0 ? group : columns);
+  return info.bits / 8.0 + static_cast<double>(size_of(info.scale_dtype)) / per_scale;
 }
 
 }  // namespace moefuse

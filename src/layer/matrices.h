@@ -14,8 +14,8 @@ inline constexpr std::array kInt4Groups = {32, 64, 128};
 // The format's block_columns, or int4's `group_size`. Refuses a group that the format lacks.
 int group_columns(Format format, std::optional<int> group_size);
 
-// Weights have a tensor scale for each expert, and FP8 blocks of 128 rows. Activations have one
-// tensor scale, and blocks of one row.
+// Weights have a tensor scale for each expert, and FP8 scale blocks of 128 rows. Activations have
+// one tensor scale, and scale blocks of one row.
 enum class Role : std::uint8_t { kWeights, kActivations };
 
 // Validates the shape of a tensor's `values`, and gives the dtypes and shapes of its parts.

@@ -93,8 +93,8 @@ template <typename Isa>
   return scales;
 }
 
-// Where the block of `size` columns that holds `column` ends, or else `end`.
-inline int block_end(const BandFormat& format, int column, int size, int end) {
+// Where the run of `size` columns that holds `column` ends, or else `end`.
+inline int run_end(const BandFormat& format, int column, int size, int end) {
   const int boundary = column + size - ((column + format.column_offset) & (size - 1));
   return boundary < end ? boundary : end;
 }
@@ -152,7 +152,7 @@ template <typename Isa, typename Source, int kTokens, bool kZeroPoints>
 
   for (std::int64_t column = stretch.first_column; column < end_column;) {
     const int group_start = static_cast<int>(column);
-    const int group_end = block_end(format, group_start, format.group_columns, end_column);
+    const int group_end = run_end(format, group_start, format.group_columns, end_column);
     const std::uint8_t* header = weights;
     weights += format.header_bytes;
     if constexpr (kStreaming) __builtin_prefetch(header + kPrefetchBytes);
@@ -242,7 +242,7 @@ const std::uint8_t* decode_slab(const Stretch& slab, std::uint8_t* panel) {
       std::memcpy(panel, weights - kBandRows, kBandRows);
       panel += kBandRows;
     }
-    const int group_end = block_end(format, column, format.group_columns, end_column);
+    const int group_end = run_end(format, column, format.group_columns, end_column);
     for (; column < group_end; column += kUnitColumns) {
       constexpr int kSteps = kUnitColumns / Isa::kStepColumns;
 #pragma GCC unroll 4
@@ -286,7 +286,7 @@ void multiply_by_slabs(const BandTask& task, const std::uint8_t* weights, BandRo
   const int lines_per_unit = (slab_bytes - 1) / (kCacheLine * kUnits * tiles) + 1;
 
   for (int column = 0; column < format.columns;) {
-    Stretch slab{&format, weights, column, block_end(format, column, kSlabColumns, format.columns)};
+    Stretch slab{&format, weights, column, run_end(format, column, kSlabColumns, format.columns)};
     if constexpr (kAlreadyPlain) {
       weights += (slab.end_column - column) / kUnitColumns * Decoded<Isa>::kUnitBytes;
     } else {

@@ -17,9 +17,13 @@ struct alignas(16) TileGroup {
   int first_tile;
 };
 
-// With 132 blocks at work, this many tiles make the patch that they cover about square. Tiles that
-// are too wide for any one block take two.
-MOEFUSE_HD constexpr int most_group_tiles(int tile_tokens) { return tile_tokens > 192 ? 7 : 14; }
+// The widest tile that one block of any kernel takes. A wider one takes a cluster of two.
+inline constexpr int kMaxBlockTokens = 192;
+
+// With 132 blocks at work, this many tiles make the patch that they cover about square.
+MOEFUSE_HD constexpr int most_group_tiles(int tile_tokens) {
+  return tile_tokens > kMaxBlockTokens ? 7 : 14;
+}
 
 // The entry for tile `tile` of an expert with `rows` rows.
 MOEFUSE_HD TileGroup group_of(const TileGroup& expert, int tile, int tile_tokens) {

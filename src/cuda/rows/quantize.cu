@@ -7,7 +7,7 @@ namespace moefuse::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTileLanes = 16;  // The chunks of one row of a 128 x 128 block.
+constexpr int kTileLanes = 16;  // The chunks of one row of a 128 x 128 scale block.
 
 __global__ void collect_peaks(const QuantizeJob job, const RowLayout layout, std::uint32_t* peaks) {
   const auto [row, chunk] = layout.place();

@@ -54,7 +54,7 @@ struct RowLayout {
   int segments = 1;
   int thread_chunks = 1;
   int row_threads = kChunkWarp;
-  int block_rows = 1;
+  int rows_per_block = 1;
 
   RowLayout(const Matrix& matrix, int most_thread_chunks, int most_row_threads)
       : rows(matrix.experts * matrix.rows),
@@ -62,11 +62,11 @@ struct RowLayout {
         segments(ceil_div(chunks, most_thread_chunks * most_row_threads)),
         thread_chunks(most_thread_chunks),
         row_threads(round_up(ceil_div(chunks, segments * thread_chunks), kChunkWarp)),
-        block_rows(ceil_div(128, row_threads)) {}
+        rows_per_block(ceil_div(128, row_threads)) {}
 
   [[nodiscard]] Grid grid() const {
-    return {static_cast<unsigned>(ceil_div(rows, block_rows)) * segments,
-            static_cast<unsigned>(block_rows * row_threads)};
+    return {static_cast<unsigned>(ceil_div(rows, rows_per_block)) * segments,
+            static_cast<unsigned>(rows_per_block * row_threads)};
   }
 
   struct Place {
@@ -75,7 +75,7 @@ struct RowLayout {
   };
 
   __device__ Place place() const {
-    return {static_cast<int>(blockIdx.x / segments * block_rows + threadIdx.x / row_threads),
+    return {static_cast<int>(blockIdx.x / segments * rows_per_block + threadIdx.x / row_threads),
             static_cast<int>(blockIdx.x % segments * thread_chunks * row_threads +
                              threadIdx.x % row_threads)};
   }
@@ -137,7 +137,7 @@ __device__ __forceinline__ std::uint32_t shared_peak(std::uint32_t peak, int lan
   return peak;
 }
 
-// Where the scale of a chunk is, for blocks of more than one row.
+// Where the scale of a chunk is, for scale blocks of more than one row.
 __device__ __forceinline__ std::int64_t tile_index(const QuantizeJob& job, int row, int chunk) {
   const int rows = job.source.rows;
   const int band = row / rows * ceil_div(rows, job.block_rows) + row % rows / job.block_rows;
@@ -147,8 +147,8 @@ __device__ __forceinline__ std::int64_t tile_index(const QuantizeJob& job, int r
 
 // Each of these is one kernel.
 
-// Scales that span rows (a computed tensor scale, or blocks of more than one row) must already
-// hold their peaks, and are left alone. A `scale` given with fp8_tensor takes each row's
+// Scales that span rows (a computed tensor scale, or scale blocks of more than one row) must
+// already hold their peaks, and are left alone. A `scale` given with fp8_tensor takes each row's
 // multiplier. With `products`, BF16 code * block scale is written there, and nothing else.
 void quantize_rows(const QuantizeJob& job, void* products, const RowFilter& filter,
                    const Queue& queue);

@@ -49,9 +49,9 @@ struct ScaleBlock {
   }
 };
 
-// Calls visit(block) for those of an expert's four-bit matrix, shared among the threads.
+// Visits the scale blocks of an expert's four-bit matrix, shared among the threads.
 template <typename Visit>
-__device__ void for_each_block(const Matrix& matrix, int expert, const Visit& visit) {
+__device__ void for_each_scale_block(const Matrix& matrix, int expert, const Visit& visit) {
   const int count = matrix.block_columns / 8;
   for (int row = threadIdx.x / 32; row < matrix.rows; row += kThreads / 32) {
     const auto* words = reinterpret_cast<const std::uint32_t*>(matrix.row_data(expert, row));
@@ -72,8 +72,8 @@ __device__ float gain_of(const Matrix& matrix, int expert) {
   if (threadIdx.x == 0) largest = 0;
   __syncthreads();
   float mine = 0;
-  for_each_block(matrix, expert, [&](const ScaleBlock& block) {
-    if (block.scale > mine && isfinite(block.scale) && !block.is_zero()) mine = block.scale;
+  for_each_scale_block(matrix, expert, [&](const ScaleBlock& each) {
+    if (each.scale > mine && isfinite(each.scale) && !each.is_zero()) mine = each.scale;
   });
   atomicMax(&largest, bits_of(mine));
   __syncthreads();
@@ -85,8 +85,8 @@ template <typename Codec>
 __global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned* first_inexact) {
   const float gain = gain_of<Codec>(matrix, blockIdx.x);
   bool exact = true;
-  for_each_block(matrix, blockIdx.x, [&](const ScaleBlock& block) {
-    exact = exact && (Codec::keeps(block.scale, gain) || block.is_zero());
+  for_each_scale_block(matrix, blockIdx.x, [&](const ScaleBlock& each) {
+    exact = exact && (Codec::keeps(each.scale, gain) || each.is_zero());
   });
   if (!exact) atomicMin(first_inexact, blockIdx.x);
 }
@@ -154,10 +154,10 @@ __global__ void tables_kernel(const __grid_constant__ GemmWeights target,
     }
   }
   if (target.strip_scales != nullptr) {
-    const int blocks = target.depth_blocks();
-    for (int i = threadIdx.x; i < target.strips() * blocks; i += kThreads) {
+    const int columns = target.depth_blocks();
+    for (int i = threadIdx.x; i < target.strips() * columns; i += kThreads) {
       const_cast<float*>(target.scales_of(stored, half, 0))[i] =
-          matrix.block_scale(expert, i / blocks * kStripRows, i % blocks * kFp8BlockColumns);
+          matrix.block_scale(expert, i / columns * kStripRows, i % columns * kFp8BlockColumns);
     }
   }
 }
@@ -179,14 +179,13 @@ void pack(const GemmWeights& target, int first_row, const Projection& first,
   with_policy(target.policy, [&]<typename Policy>(Policy) {
     launch("finding gains", gain_kernel<Policy>, halves, queue, target, sources);
     if constexpr (Packed<Policy>) {
-      Sources blocks = sources;
+      Sources coded = sources;
       // The epilogue applies a channel's scale exactly, so the codec must not.
-      if (sources.channel_scales) blocks.weights[0].scale = blocks.weights[1].scale = nullptr;
+      if (sources.channel_scales) coded.weights[0].scale = coded.weights[1].scale = nullptr;
       const Grid units = unit_grid(target, first.weights);
-      launch("packing weights", pack_kernel<Policy>, units, queue, target, blocks);
+      launch("packing weights", pack_kernel<Policy>, units, queue, target, coded);
       if (Policy::kMayLose) {
-        launch("checking packed weights", unpack_kernel<Policy>, units, queue, target, blocks,
-               true);
+        launch("checking packed weights", unpack_kernel<Policy>, units, queue, target, coded, true);
       }
     }
   });

@@ -21,7 +21,7 @@ PolicyId policy_for(const Projection& projection, ActFormat activations) {
                  ? PolicyId::kFp8Rows
                  : PolicyId::kScaledE4M3;
     case Format::kFp8Block:
-      // A shard whose blocks straddle the activations' would change scale inside an MMA step.
+      // A shard whose scale blocks straddle the activations' would change scale inside an MMA step.
       return activations == ActFormat::kFp8Block && matrix.column_offset % kFp8BlockColumns == 0
                  ? PolicyId::kFp8BlockRows
                  : PolicyId::kScaledE4M3;

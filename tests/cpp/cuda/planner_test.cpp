@@ -84,8 +84,8 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
       EXPECT_LE(geometry.shared_bytes, limits.shared_bytes_for(geometry.resident));
       EXPECT_LE(tactic.tile_tokens, geometry.cluster * wgmma::max_tile_tokens(weights));
       EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
-      EXPECT_GE(geometry.parts * geometry.run, geometry.blocks);
-      EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.blocks);
+      EXPECT_GE(geometry.parts * geometry.run, geometry.bands);
+      EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.bands);
     } else {
       const bool quantizes =
           mma::quantizes_input(weights, layer.act_format(), tokens, tactic.tile_tokens);
@@ -137,7 +137,7 @@ TEST(GpuPlanner, TheKernelFollowsTheLoadOfAnExpertAndNotTheBatch) {
   EXPECT_EQ(kernel(8, 2), Kernel::kWgmma);
 }
 
-TEST(GpuPlanner, TilesAreNarrowOrPairedWhereAnExpertsRowsSuitThat) {
+TEST(GpuPlanner, TilesAreNarrowOrClusteredWhereAnExpertsRowsSuitThat) {
   const auto width = [](PolicyId policy, int load) {
     return Layer{policy, 2048, 768, 128}.planner(kH100, true).choose({16 * load, 8}).tile_tokens;
   };

@@ -13,13 +13,13 @@ template <int kGroups>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const Gemm& gemm, const Geometry& geometry,
-                                      const TaskTable<kGroups>& table, int slot)
-      : gemm_(gemm), geometry_(geometry), table_(table), slot_(slot) {}
+                                      const TaskTable<kGroups>& table, int entry)
+      : gemm_(gemm), geometry_(geometry), table_(table), entry_(entry) {}
 
   // Starts the loads of what is not in the table. They can run while the task multiplies.
   __device__ __forceinline__ void load_terms() {
     const GemmWeights& weights = gemm_.weights;
-    const TaskHeader& task = table_.headers[slot_];
+    const TaskHeader& task = table_.headers[entry_];
     feature_ = (task.part << geometry_.features_log2) + local_feature();
     if (weights.row_terms != nullptr) {
       rows_[0] = *weights.terms_of(task.expert, 0, feature_);
@@ -28,7 +28,7 @@ class Epilogue {
     if (gemm_.has_row_factors()) {
       for (int i = 0; i < ceil_div(kGroups, 4); ++i) {
         const int row = min(i * 32 + threadIdx.x % 32, task.rows - 1);
-        factors_[i] = gemm_.row_factor(table_.pairs[slot_][row], table_.sources[slot_][row]);
+        factors_[i] = gemm_.row_factor(table_.pairs[entry_][row], table_.sources[entry_][row]);
       }
     }
   }
@@ -76,7 +76,7 @@ class Epilogue {
   __device__ __forceinline__ void finish(const float* shares, int first, int count) const {
     constexpr int kHalves = is_gated(kKind) ? 2 : 1;
     const int features = gemm_.weights.features;
-    const ExpertTerms& terms = table_.terms[slot_];
+    const ExpertTerms& terms = table_.terms[entry_];
     const float factors = first < 32 ? factors_[0] : factors_[(kGroups - 1) / 4];
     auto* out = reinterpret_cast<std::uint16_t*>(gemm_.output.rows) + feature_;
 #pragma unroll 1
@@ -94,7 +94,7 @@ class Epilogue {
       for (int half = 0; half < kHalves; ++half) {
         z[half] = z[half] * (terms.scales[half] * rows_[half].scale) * factor + rows_[half].bias;
       }
-      out[std::int64_t{table_.pairs[slot_][first + token]} * features] =
+      out[std::int64_t{table_.pairs[entry_][first + token]} * features] =
           round_pair(activate<kKind>(z[0], z[1], terms.activation), 0.0F);
     }
   }
@@ -102,7 +102,7 @@ class Epilogue {
   const Gemm& gemm_;
   const Geometry& geometry_;
   const TaskTable<kGroups>& table_;
-  int slot_;
+  int entry_;
   int feature_;
   RowTerms rows_[2] = {{1.0F, 0.0F}, {1.0F, 0.0F}};
   float factors_[2] = {1.0F, 1.0F};  // Of row 32 * i + lane.

@@ -38,10 +38,10 @@ __device__ __forceinline__ void run_batch(const Gemm& gemm, const Geometry& geom
       kQuantizes<Policy> && !BlockScaled<Policy> ? 1.0F / *gemm.input.tensor_scale : 1.0F;
   int next_stage = 0;
   for (; batch != 0; batch &= batch - 1) {
-    const int slot = __ffs(batch) - 1;
-    const int rows = table.headers[slot].rows;
+    const int entry = __ffs(batch) - 1;
+    const int rows = table.headers[entry].rows;
     constexpr bool kSpareRegisters = kGroups <= 2;
-    Epilogue<kGroups> epilogue(gemm, geometry, table, slot);
+    Epilogue<kGroups> epilogue(gemm, geometry, table, entry);
     if (kSpareRegisters) epilogue.load_terms();
     Sums<kGroups> sums = {};
     std::uint8_t* stage;

@@ -1,8 +1,8 @@
 // Copies a batch's steps into the ring of stages, some steps ahead of their use.
 //
-// With four-bit weights the kernel is short of issue slots, so addresses are worked out once for
-// each task and a step has no branch: whatever lies past an edge is copied as zeros, which every
-// codec decodes to zeros.
+// With four-bit weights the kernel is bound by issuing instructions, so addresses are worked out
+// once for each task and a step has no branch: whatever lies past an edge is copied as zeros, which
+// every codec decodes to zeros.
 #pragma once
 
 #include "cuda/gemm/mma/tasks.cuh"
@@ -62,7 +62,7 @@ class Loader {
     if (stride >= rows_) return;
 #pragma unroll 1
     for (int row = first_row() + stride; row < rows_; row += stride) {
-      load_row(row, table_.sources[slot_][row]);
+      load_row(row, table_.sources[entry_][row]);
     }
   }
 
@@ -106,11 +106,11 @@ class Loader {
       depth_ = gemm_.input.row_bytes;
       return;
     }
-    slot_ = __ffs(waiting_) - 1;
+    entry_ = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
-    const TaskHeader task = table_.headers[slot_];
+    const TaskHeader task = table_.headers[entry_];
     rows_ = task.rows;
-    first_source_ = table_.sources[slot_][first_row() % TaskTable<kGroups>::kTokens];
+    first_source_ = table_.sources[entry_][first_row() % TaskTable<kGroups>::kTokens];
     cache_policy_ = weight_cache_policy(task.shares_weights);
     depth_ = role_.turn * kStepBytes<Policy> + lane() % kPieces * 16;
 
@@ -147,7 +147,7 @@ class Loader {
   unsigned waiting_;  // A bit for each task not yet started.
   int stage_ = 0;     // Its offset in the ring.
 
-  int slot_ = 0;
+  int entry_ = 0;
   int rows_ = 0;
   int steps_left_ = 0;
   int depth_ = 0;  // Of this lane's piece, in bytes of an input row.

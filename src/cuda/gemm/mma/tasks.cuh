@@ -28,9 +28,9 @@ struct TaskTable {
   // Looks up `count` tasks, and returns a bit for each one that has rows.
   __device__ unsigned fill(const Gemm& gemm, unsigned parts, unsigned first, unsigned stride,
                            int count, BlockSort& sort) {
-    const int slot = threadIdx.x / kTokens;
+    const int entry = threadIdx.x / kTokens;
     const int row = threadIdx.x % kTokens;
-    const unsigned index = slot < count ? first + slot * stride : ~0U;
+    const unsigned index = entry < count ? first + entry * stride : ~0U;
     const TileList& list = gemm.tiles;
     Task task{};
     unsigned pair = index / parts;
@@ -51,11 +51,11 @@ struct TaskTable {
       task.expert = gemm.routes.local_expert(pair / slots, pair % slots);
       task.rows = task.expert >= 0 ? 1 : 0;
     }
-    pairs[slot][row] = pair;
-    sources[slot][row] = pair / gemm.input.pairs_per_row;
-    if (row == 0) headers[slot] = {task.expert, task.rows, task.part, task.shares_weights};
+    pairs[entry][row] = pair;
+    sources[entry][row] = pair / gemm.input.pairs_per_row;
+    if (row == 0) headers[entry] = {task.expert, task.rows, task.part, task.shares_weights};
     if (row < ExpertTerms::kWords && task.rows > 0) {
-      float* to = reinterpret_cast<float*>(&terms[slot]) + row;
+      float* to = reinterpret_cast<float*>(&terms[entry]) + row;
       if (const float* term = gemm.term_address(task.expert, row); term != nullptr) {
         copy_word_async(shared_address(to), term);
       } else {

@@ -1,4 +1,4 @@
-// Deferred stores, for a GEMM2 whose blocks are short. The consumers leave a whole block's results
+// Deferred stores, for a GEMM2 whose bands are short. The consumers leave a whole band's results
 // in shared memory and go on, and two warps have the copy engine store them row by row.
 #pragma once
 
@@ -6,33 +6,33 @@
 
 namespace moefuse::cuda::wgmma {
 
-// Calls `stage` with the address of the block's first row, once the last block has left.
+// Calls `stage` with the address of the band's first row, once the last band has left.
 template <typename Stage>
-__device__ __forceinline__ void stage_block(const Pipeline& pipeline, std::uint32_t parity,
-                                            const Stage& stage) {
-  wait(pipeline.block_stored(), parity ^ 1);
+__device__ __forceinline__ void stage_band(const Pipeline& pipeline, std::uint32_t parity,
+                                           const Stage& stage) {
+  wait(pipeline.band_stored(), parity ^ 1);
   stage(Pipeline::address(pipeline.geometry.staging_offset));
   fence_async_proxy();
-  arrive_as_warp(pipeline.block_staged());
+  arrive_as_warp(pipeline.band_staged());
 }
 
 // `warp` is 0 or 1, and has every other eight rows.
 template <typename Policy>
-__device__ __forceinline__ void store_blocks(const Gemm& gemm, const Pipeline& pipeline, int warp) {
+__device__ __forceinline__ void store_bands(const Gemm& gemm, const Pipeline& pipeline, int warp) {
+  static_assert(kStorerWarps == 2);
   const int row_bytes = 2 * gemm.weights.features;
   const std::uint32_t staging = Pipeline::address(pipeline.geometry.staging_offset);
-  for (TaskCursor slot;; ++slot.count) {
-    wait(pipeline.task_posted(slot.index()), slot.parity());
-    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
+  for (TaskCursor cursor;; ++cursor.count) {
+    wait(pipeline.task_posted(cursor.index()), cursor.parity());
+    const TaskBuffer<Policy>& task = pipeline.task<Policy>(cursor.index());
     const int rows = uniform(task.rows);
     if (rows < 0) break;
-    wait(pipeline.task_described(slot.index()), slot.parity());
+    wait(pipeline.task_described(cursor.index()), cursor.parity());
 #pragma unroll 1
-    for (int block = uniform(task.first_block), end = uniform(task.end_block); block < end;
-         ++block) {
-      const int offset = 2 * kBlockRows * block;
-      const int bytes = min(2 * kBlockRows, row_bytes - offset);
-      wait(pipeline.block_staged(), task.parity_of(block));
+    for (int band = uniform(task.first_band), end = uniform(task.end_band); band < end; ++band) {
+      const int offset = 2 * kBandRows * band;
+      const int bytes = min(2 * kBandRows, row_bytes - offset);
+      wait(pipeline.band_staged(), task.parity_of(band));
       if (elect_one()) {
         const auto store = [&](int row, int target) {
           store_bulk(row_address(gemm.output.rows + offset, target, row_bytes),
@@ -49,11 +49,11 @@ __device__ __forceinline__ void store_blocks(const Gemm& gemm, const Pipeline& p
 #pragma unroll 1
         for (; row < rows; ++row) store(row, task.unsorted[row]);
         wait_for_bulk_reads();
-        arrive(pipeline.block_stored());
+        arrive(pipeline.band_stored());
       }
       __syncwarp();
     }
-    arrive(pipeline.task_free(slot.index()));
+    arrive(pipeline.task_free(cursor.index()));
   }
   wait_for_bulk_stores();
 }

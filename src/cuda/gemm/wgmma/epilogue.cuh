@@ -1,4 +1,4 @@
-// From a block's sums to rows of the output: scales, bias and activation.
+// From a band's sums to rows of the output: scales, bias and activation.
 //
 // A warp runs alone on its scheduler here, so every branch and dependent load costs its full
 // latency. The common activations therefore get straight-line code. The rest share one loop.
@@ -12,16 +12,17 @@ namespace moefuse::cuda::wgmma {
 template <typename Policy>
 class Epilogue {
  public:
-  __device__ __forceinline__ Epilogue(const Consumer& self, const TaskSlot<Policy>& task, int block)
+  __device__ __forceinline__ Epilogue(const Consumer& self, const TaskBuffer<Policy>& task,
+                                      int band)
       : self_(self),
         weights_(self.gemm.weights),
         task_(task),
-        block_(block),
+        band_(band),
         thread_(thread_index()) {}
 
   // The first feature of this warpgroup.
   __device__ __forceinline__ int group_feature() const {
-    return (2 * block_ + self_.group) * (weights_.gated ? 64 : 128);
+    return (2 * band_ + self_.group) * (weights_.gated ? 64 : 128);
   }
 
   __device__ __forceinline__ void prefetch_terms() const {
@@ -103,8 +104,8 @@ class Epilogue {
 
   __device__ __forceinline__ void run_deferred(const Sums (&sums)[2], const Terms& terms) const {
     const int rows = task_.rows;
-    stage_block(self_.pipeline, task_.parity_of(block_), [&](std::uint32_t to) {
-      to += (lane() / 16 * 8 + lane() % 8) * kDeferredRowBytes + self_.group * kBlockRows +
+    stage_band(self_.pipeline, task_.parity_of(band_), [&](std::uint32_t to) {
+      to += (lane() / 16 * 8 + lane() % 8) * kDeferredRowBytes + self_.group * kBandRows +
             lane() / 8 % 2 * 16;
 #pragma unroll
       for (int first = 0; first < kMaxColumnsOf<Policy>; first += 16) {
@@ -124,7 +125,7 @@ class Epilogue {
 
   template <ActivationKind kKind, GemmOutput::Kind kOutput>
   __device__ __forceinline__ void run_straight(const Sums (&sums)[2], const Terms& terms) const {
-    const Round<Policy> round(self_, task_, block_, is_gated(kKind), kOutput);
+    const Round<Policy> round(self_, task_, band_, is_gated(kKind), kOutput);
     const ActivationParams params = task_.terms.activation;
     const int rows = task_.rows;
 #pragma unroll
@@ -172,7 +173,7 @@ class Epilogue {
       const ActivationParams params = task_.terms.activation;
       with_activation(weights_.activation, [&](auto kind) { apply<kind>(z, params); });
 
-      const Round<Policy> round(self_, task_, block_, weights_.gated,
+      const Round<Policy> round(self_, task_, band_, weights_.gated,
                                 Fp8InPlace<Policy> ? gemm.output.kind : GemmOutput::Kind::kBf16);
       const bool starts_round = first % kRoundTokens == 0;
       if (starts_round) round.sync();
@@ -186,8 +187,8 @@ class Epilogue {
 
   const Consumer& self_;
   const GemmWeights& weights_;
-  const TaskSlot<Policy>& task_;
-  int block_;
+  const TaskBuffer<Policy>& task_;
+  int band_;
   unsigned thread_;
 };
 

@@ -30,7 +30,7 @@ CUtensorMap encode(const std::uint8_t* data, bool packed, const std::array<cuuin
   return map;
 }
 
-// A box is one step of a block: of half a block's rows in place, or all its units' chunks, each
+// A box is one step of a band: of half a band's rows in place, or all its units' chunks, each
 // in two pieces because a box's side is at most 256 elements. Reads past an edge give zeros.
 CUtensorMap map_of(const GemmWeights& weights, int half) {
   const bool packed = is_packed(weights.policy);
@@ -44,7 +44,7 @@ CUtensorMap map_of(const GemmWeights& weights, int half) {
   const std::array<cuuint64_t, 3> strides{piece, row_stride,
                                           static_cast<cuuint64_t>(weights.expert_stride[half])};
   const Box box =
-      packed ? Box{piece / element, 2, kBlockUnits, 1} : Box{kStepBytes, 1, kBlockRows / 2, 1};
+      packed ? Box{piece / element, 2, kBandUnits, 1} : Box{kStepBytes, 1, kBandRows / 2, 1};
   return encode(weights.data[half], packed, sizes, strides, box);
 }
 

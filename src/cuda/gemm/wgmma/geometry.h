@@ -1,7 +1,7 @@
 // How the wgmma kernel cuts up a GEMM and its shared memory.
 //
-// Weights are usually the MMA's rows and tokens its columns. A block of weights is 256 rows: 256
-// features, or the gate and up rows of 128. A task is one tile times a run of blocks. Shared memory
+// Weights are usually the MMA's rows and tokens its columns. A band of weights is 256 rows: 256
+// features, or the gate and up rows of 128. A task is one tile times a run of bands. Shared memory
 // is:
 //
 //   [stage] input    [stage] weights    [stage] block scales    epilogue staging    control
@@ -15,9 +15,9 @@ namespace moefuse::cuda::wgmma {
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kThreads = 3 * kGroupThreads;  // Two warpgroups multiply; one moves data.
-inline constexpr int kBlockRows = 256;
-inline constexpr int kHalfRows = kBlockRows / 2;
-inline constexpr int kBlockUnits = kBlockRows / (2 * kStripRows);
+inline constexpr int kBandRows = 256;
+inline constexpr int kHalfRows = kBandRows / 2;
+inline constexpr int kBandUnits = kBandRows / (2 * kStripRows);
 inline constexpr int kStepBytes = 128;  // Of one input row in one stage.
 inline constexpr int kWidthStep = 16;   // A tile is multiplied at the next multiple of this.
 inline constexpr int kMaxStages = 12;
@@ -26,27 +26,32 @@ inline constexpr int kMaxStages = 12;
 // and loads which scatter around a power of two rarely need one more of them.
 inline constexpr int kMaxTileTokens = 160;
 // BF16 needs no registers for weights. FP8 needs more: for sums that await promotion, or for codes.
-inline constexpr int kMaxBf16TileTokens = 192;
+inline constexpr int kMaxBf16TileTokens = kMaxBlockTokens;
 inline constexpr int kMaxFp8TileTokens = 128;
 
 inline constexpr int kRoundTokens = 32;     // The epilogue stores this many rows at a time,
 inline constexpr int kRoundRowBytes = 256;  // each 128 features of BF16.
 inline constexpr int kStagingBytes = 2 * kRoundTokens * kRoundRowBytes;
-// Or it stages a whole block. The padding spreads successive rows over the banks.
-inline constexpr int kDeferredRowBytes = 2 * kBlockRows + 16;
-inline constexpr int kStageScales = kMaxFp8TileTokens + kBlockRows / kStripRows;
+// Or it stages a whole band. The padding spreads successive rows over the banks.
+inline constexpr int kDeferredRowBytes = 2 * kBandRows + 16;
+inline constexpr int kStageScales = kMaxFp8TileTokens + kBandRows / kStripRows;
 inline constexpr int kControlBytes = 3072;
 
+static_assert(kBandRows == 2 * 2 * 64, "Two warpgroups have two MMAs of 64 rows each");
+static_assert(kStepBytes == 128, "Tensor maps and wgmma's descriptors name the 128-byte swizzle");
+static_assert(kWidthStep * kStepBytes % 1024 == 0, "Stages must start where the swizzle does");
+static_assert(kDeferredRowBytes % 16 == 0, "A bulk store reads from a multiple of 16 bytes");
+
 struct Geometry {
-  int resident = 0;  // Thread blocks on a multiprocessor.
-  int cluster = 0;   // Thread blocks that share a task: each takes half of a pair's tile.
-  int blocks = 0;    // Of weights, in one expert.
-  int run = 0;       // Blocks in a task.
+  int resident = 0;  // Blocks on a multiprocessor.
+  int cluster = 0;   // Blocks that share a task. Each of two takes half of its tile.
+  int bands = 0;     // Of weights, in one expert.
+  int run = 0;       // Bands in a task.
   int parts = 0;     // Tasks in a tile.
-  int steps = 0;     // Stages in a block.
+  int steps = 0;     // Stages in a band.
   int stages = 0;
-  bool keeps_input = false;    // Blocks fill the ring evenly, so a task loads its input once.
-  bool defers_stores = false;  // The copy engine stores a block while the next is multiplied.
+  bool keeps_input = false;    // Bands fill the ring evenly, so a task loads its input once.
+  bool defers_stores = false;  // The copy engine stores a band while the next is multiplied.
   int input_bytes = 0;         // Of one stage.
   int weight_bytes = 0;
   int weights_offset = 0;
@@ -87,7 +92,7 @@ inline bool has_narrow_kernel(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return HasNarrowKernel<Policy>; });
 }
 
-// A wide tile of FP8 has one scale for each half of a block.
+// A wide tile of FP8 has one scale for each half of a band.
 inline int max_tile_tokens(const GemmWeights& weights) {
   return with_policy(weights.policy, [&]<typename Policy>(Policy) {
     return weights.splits_scale_blocks ? kMaxColumnsOf<Policy> : kMaxTileTokensOf<Policy>;
@@ -100,26 +105,26 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
   Geometry geometry;
   geometry.resident = tile_tokens <= kNarrowTileTokens && has_narrow_kernel(weights.policy) ? 2 : 1;
   geometry.cluster = tile_tokens > max_tile_tokens(weights) ? 2 : 1;
-  geometry.blocks = ceil_div(weights.units(), kBlockUnits);
+  geometry.bands = ceil_div(weights.units(), kBandUnits);
   geometry.steps = ceil_div(input_row_bytes(weights), kStepBytes);
 
-  // Fetching a task takes three trips to L2, so short blocks go in runs while tasks are plentiful.
+  // Fetching a task takes three trips to L2, so short bands go in runs while tasks are plentiful.
   constexpr int kTaskSteps = 16;
   constexpr int kTasksPerMultiprocessor = 8;
   const std::int64_t affordable =
-      std::int64_t{expected_tiles} * geometry.blocks * geometry.cluster /
+      std::int64_t{expected_tiles} * geometry.bands * geometry.cluster /
       (kTasksPerMultiprocessor * geometry.resident * limits.multiprocessors);
   const auto longest =
       std::clamp<std::int64_t>(affordable, 1, ceil_div(kTaskSteps, geometry.steps));
-  geometry.parts = ceil_div(geometry.blocks, static_cast<int>(longest));
-  geometry.run = ceil_div(geometry.blocks, geometry.parts);
+  geometry.parts = ceil_div(geometry.bands, static_cast<int>(longest));
+  geometry.run = ceil_div(geometry.bands, geometry.parts);
 
   const int width = round_up(ceil_div(tile_tokens, geometry.cluster), kWidthStep);
   geometry.input_bytes = kStepBytes * with_policy(weights.policy, [&]<typename Policy>(Policy) {
                            return width > kMaxColumnsOf<Policy> ? kMaxTileTokensOf<Policy> : width;
                          });
   geometry.weight_bytes =
-      is_packed(weights.policy) ? kBlockUnits * weights.chunk_bytes : kBlockRows * kStepBytes;
+      is_packed(weights.policy) ? kBandUnits * weights.chunk_bytes : kBandRows * kStepBytes;
   const int scale_bytes = weights.policy == PolicyId::kFp8BlockRows ? 4 * kStageScales : 0;
   const auto stages_beside = [&](int staging_bytes) {
     constexpr int kAlignmentBytes = 64;
@@ -129,9 +134,9 @@ inline Geometry geometry_of(const Gemm& gemm, int expected_tiles, const GpuLimit
                     budget / (geometry.input_bytes + geometry.weight_bytes + scale_bytes));
   };
 
-  // A multiprocessor stores about 25 bytes a cycle, which is much of a short block's time.
-  // Deferring pays if another block follows, and if that time is worth the stages that it costs.
-  const bool has_long_queue = std::int64_t{expected_tiles} * geometry.blocks * geometry.cluster >
+  // A multiprocessor stores about 25 bytes a cycle, which is much of a short band's time.
+  // Deferring pays if another band follows, and if that time is worth the stages that it costs.
+  const bool has_long_queue = std::int64_t{expected_tiles} * geometry.bands * geometry.cluster >
                               std::int64_t{geometry.resident} * limits.multiprocessors;
   const int most_deferred_steps = expected_tiles > weights.experts ? 16 : 4;
   const int deferred_bytes = geometry.input_bytes / kStepBytes * kDeferredRowBytes;

@@ -11,21 +11,21 @@ namespace moefuse::cuda::wgmma {
 template <typename Policy>
 __device__ __forceinline__ void copy_weights(const Gemm& gemm, const WeightMaps& maps,
                                              const Pipeline& pipeline, int stage, int expert,
-                                             int block, int step, std::uint64_t policy) {
+                                             int band, int step, std::uint64_t policy) {
   const std::uint32_t to = Pipeline::address(pipeline.weights(stage));
   const std::uint32_t full = pipeline.stage_full(stage);
   arrive_expecting(full, pipeline.geometry.weight_bytes);
   if constexpr (Packed<Policy>) {
-    copy_box(to, maps.halves[0], {0, 2 * step, block * kBlockUnits, expert}, full, policy);
+    copy_box(to, maps.halves[0], {0, 2 * step, band * kBandUnits, expert}, full, policy);
   } else {
-    // Each block of a pair loads one half for both. L2 could not feed them separately.
+    // Each block of a cluster loads one half for both. L2 could not feed them separately.
     const auto copy_half = [&](int half, const auto& copy) {
-      const int row = (gemm.weights.gated ? block : 2 * block + half) * kHalfRows;
+      const int row = (gemm.weights.gated ? band : 2 * band + half) * kHalfRows;
       copy(to + half * kHalfRows * kStepBytes, maps.halves[half],
            int4{step * kStepBytes, 0, row, expert}, full, policy);
     };
     if (pipeline.geometry.cluster > 1) {
-      copy_half(pipeline.rank(), copy_box_to_pair);
+      copy_half(pipeline.rank(), copy_box_to_cluster);
     } else {
       copy_half(0, copy_box);
       copy_half(1, copy_box);
@@ -38,6 +38,7 @@ __device__ __forceinline__ void copy_sorted_rows(const InputMaps& maps, const Pi
                                                  int stage, int first_row, int rows, int step) {
   const std::uint32_t to = Pipeline::address(pipeline.input(stage));
   const std::uint32_t full = pipeline.stage_full(stage);
+  static_assert(kInputBoxRows % kWidthStep == 0, "The boxes must add up to the expected bytes");
   const int width = round_up(rows, kWidthStep);
   expect(full, width * kStepBytes);
 #pragma unroll 1
@@ -114,16 +115,18 @@ class RowCopies {
 
 // A warp's copy of one part of a stage's block scales: those of the strips, or of 64 tokens.
 template <typename Policy>
-__device__ __forceinline__ void copy_scales(const Gemm& gemm, const TaskSlot<Policy>& task,
-                                            const Pipeline& pipeline, int stage, int part,
-                                            int block, int step) {
+__device__ __forceinline__ void copy_scales(const Gemm& gemm, const TaskBuffer<Policy>& task,
+                                            const Pipeline& pipeline, int stage, int part, int band,
+                                            int step) {
+  static_assert(kStepBytes == kFp8BlockColumns, "A step is one scale block deep");
+  static_assert(kMaxWidth<Policy> == 2 * 64 && kBandRows / kStripRows == 16);
   std::uint32_t to = Pipeline::address(pipeline.scales(stage));
   const int row_bytes = 4 * pipeline.geometry.steps;
   const GemmWeights& weights = gemm.weights;
   const unsigned lane = thread_index() % 32;
   if (part == 0) {
     const unsigned half = weights.gated ? lane / 8 : 0;
-    const int strip = weights.gated ? block * 8 + lane % 8 : block * 16 + lane;
+    const int strip = weights.gated ? band * 8 + lane % 8 : band * 16 + lane;
     copy_if<4>(lane < 16, to + 4 * (kMaxFp8TileTokens + lane),
                row_address(weights.strip_scales + step, weights.strip_row(task.expert, half, strip),
                            row_bytes));
@@ -153,33 +156,32 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
   }
   RingCursor stage;
   int early = -1;  // Stages whose weights were asked for while the predecessor still ran.
-  for (TaskCursor slot;; ++slot.count) {
-    wait(pipeline.task_posted(slot.index()), slot.parity());
-    const TaskSlot<Policy>& task = pipeline.task<Policy>(slot.index());
+  for (TaskCursor cursor;; ++cursor.count) {
+    wait(pipeline.task_posted(cursor.index()), cursor.parity());
+    const TaskBuffer<Policy>& task = pipeline.task<Policy>(cursor.index());
     const int rows = uniform(task.rows);
     if (rows < 0) return;
     const int expert = uniform(task.expert);
     const int first_row = uniform(task.first_row);
-    int block = uniform(task.first_block);
-    int left = (uniform(task.end_block) - block) * geometry.steps;
+    int band = uniform(task.first_band);
+    int left = (uniform(task.end_band) - band) * geometry.steps;
     const int want_at = is_last ? min(left, kLookahead) : 0;
     const std::uint64_t policy =
         weight_cache_policy(uniform(task.shares_weights) || !gemm.evicts_weights);
-    const auto start_weights = [&](int to_stage, int of_block, int step) {
+    const auto start_weights = [&](int to_stage, int of_band, int step) {
       if (warp == 0 && elect_one()) {
-        copy_weights<Policy>(gemm, maps.weights, pipeline, to_stage, expert, of_block, step,
-                             policy);
+        copy_weights<Policy>(gemm, maps.weights, pipeline, to_stage, expert, of_band, step, policy);
       }
     };
     if (early < 0) {
       early = min(left, geometry.stages);
 #pragma unroll 1
       for (int i = 0; i < early; ++i) {
-        start_weights(i, block + i / geometry.steps, i % geometry.steps);
+        start_weights(i, band + i / geometry.steps, i % geometry.steps);
       }
     }
 
-    if (!sorted) wait(pipeline.task_described(slot.index()), slot.parity());
+    if (!sorted) wait(pipeline.task_described(cursor.index()), cursor.parity());
     wait_for_predecessor();
     int step = 0;
     // The last `kept` steps find their input in place.
@@ -187,11 +189,11 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
     const auto fill = [&](auto groups, int until) {
 #pragma unroll 1
       for (; left > until; --left, stage.advance(geometry.stages)) {
-        if (left == want_at && elect_one()) arrive(pipeline.task_wanted(slot.index()));
+        if (left == want_at && elect_one()) arrive(pipeline.task_wanted(cursor.index()));
         const RowCopies<groups> copies(gemm.input, task.unsorted,
                                        thread_index() - (kThreads - kLoaderThreads), step);
         wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
-        if (early == 0) start_weights(stage.index, block, step);
+        if (early == 0) start_weights(stage.index, band, step);
         early = max(early - 1, 0);
         copies.start(Pipeline::address(pipeline.input(stage.index)), rows);
         if (groups == 0 && left > kept && is_last && elect_one()) {
@@ -200,13 +202,13 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
         if constexpr (BlockScaled<Policy>) {
 #pragma unroll 1
           for (int part = warp; part < (left > kept ? 3 : 1); part += pipeline.loading_warps()) {
-            copy_scales(gemm, task, pipeline, stage.index, part, block, step);
+            copy_scales(gemm, task, pipeline, stage.index, part, band, step);
           }
         }
         arrive_after_copies(pipeline.stage_full(stage.index));
         if (++step == geometry.steps) {
           step = 0;
-          ++block;
+          ++band;
         }
       }
     };
@@ -216,7 +218,7 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
                                        [&](auto groups) { fill(groups, kept); });
     }
     fill(std::integral_constant<int, 0>{}, 0);
-    arrive(pipeline.task_free(slot.index()));
+    arrive(pipeline.task_free(cursor.index()));
   }
 }
 

@@ -17,7 +17,7 @@ struct Consumer {
   Pipeline pipeline;
   int group;                  // Which warpgroup.
   int warp;                   // Within it.
-  std::uint32_t other_block;  // How far it is to the same address in the other block of a pair.
+  std::uint32_t other_block;  // How far it is to the same address in the other block of a cluster.
   RingCursor stage;
 
   // In place: which 64 of a stage's rows are this warpgroup's first or second MMA.
@@ -27,10 +27,7 @@ struct Consumer {
 
   __device__ void wait_for_stage() const { wait(pipeline.stage_full(stage.index), stage.parity); }
 
-  // Between the wait for a stage and the wgmma that reads its input. Gathered rows were written by
-  // cp.async, in the generic proxy, and wgmma reads in the async proxy. The PTX manual ("Async
-  // Proxy") asks for a fence between the two, and implies one only where a bulk copy or a wgmma
-  // completes. The loaders cannot place it, as they arrive before their copies have landed.
+  // Between the wait for a stage and the wgmma that reads its input: see "Proxies" in pipeline.cuh.
   __device__ void fence_gathered_input() const {
     if (!gemm.input.sorted) fence_async_proxy();
   }
@@ -65,7 +62,7 @@ struct Consumer {
 
 // BF16 straight from shared memory. One step's MMAs stay in flight while the next is issued.
 template <typename Policy, int kWidth>
-__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+__device__ __forceinline__ void multiply_band(Consumer& self, Sums (&sums)[2]) {
   int previous = 0;
 #pragma unroll 1
   for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
@@ -98,7 +95,8 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 // decode follows or precedes a barrier wait, whose branch keeps ptxas from moving it out of the
 // shadow of the MMAs. That is the only purpose of the second wait, which returns at once.
 template <Packed Policy, int kWidth>
-__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+__device__ __forceinline__ void multiply_band(Consumer& self, Sums (&sums)[2]) {
+  static_assert(kBandUnits == kConsumerWarps, "A warp decodes one unit");
   const ScaleLayout layout = self.gemm.weights.layout;
   const int unit_offset = (4 * self.group + self.warp) * chunk_bytes<Policy>(layout);
   const auto load = [&](int stage, int slab) {
@@ -150,7 +148,7 @@ __device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) 
 // FP8 MMAs accumulate with fewer bits than FP32, so each step's sum is added to a true FP32 one,
 // and block scales ride on that addition. The other warpgroup multiplies meanwhile.
 template <Fp8InPlace Policy, int kWidth>
-__device__ __forceinline__ void multiply_block(Consumer& self, Sums (&sums)[2]) {
+__device__ __forceinline__ void multiply_band(Consumer& self, Sums (&sums)[2]) {
 #pragma unroll 1
   for (int step = 0; step < self.pipeline.geometry.steps; ++step) {
     const std::uint32_t input = self.input_operand();

@@ -8,11 +8,14 @@ namespace moefuse::cuda::wgmma {
 
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kLoaderWarps = 3;
+inline constexpr int kStorerWarps = kLoaderWarps - 1;  // Of those, if stores are deferred.
 inline constexpr int kLoaderThreads = 32 * kLoaderWarps;
 inline constexpr int kGatherRows = kLoaderThreads / 8 * 2;
-inline constexpr int kTaskSlots = 2;
-// The first block of a pair draws for both, and is never this many tasks ahead of the second.
+inline constexpr int kTaskBuffers = 2;
 inline constexpr int kMailboxes = 4;
+
+static_assert(32 * kConsumerWarps == 2 * kGroupThreads && 32 + kLoaderThreads == kGroupThreads,
+              "Registers are handed over by whole warpgroups");
 
 template <typename Policy>
 inline constexpr int kMaxWidth = round_up(kMaxTileTokensOf<Policy>, kRoundTokens);
@@ -25,20 +28,22 @@ inline constexpr int kReleasingLanes = Fp8InPlace<Policy> ? 32 : 1;
 template <typename Policy>
 inline constexpr bool kKeepsRowFactors = Fp8Operands<Policy> && !BlockScaled<Policy>;
 
+// A block's share of a task, in shared memory.
 template <typename Policy>
-struct alignas(16) TaskSlot {
+struct alignas(16) TaskBuffer {
   // Ready when the task is posted.
   int expert;
-  int rows;  // Negative: there are no more tasks. The second block of a pair may have none.
+  int rows;  // Negative: there are no more tasks. The second block of a cluster may have none.
   int first_row;
-  int first_block;
-  int end_block;
+  int first_band;
+  int end_band;
   bool shares_weights;
-  std::uint8_t earlier_blocks;  // Of earlier tasks, modulo 256.
+  std::uint8_t earlier_bands;  // Of earlier tasks, modulo 256.
   // Ready when it is described. Rows past the last are -1.
   ExpertTerms terms;
   float factors[kKeepsRowFactors<Policy> ? kMaxWidth<Policy> : 1];
-  // GEMM1's rows of an input that is not sorted, or GEMM2's rows of the output.
+  // GEMM1's rows of an input that is not sorted, or GEMM2's rows of the output. One list
+  // serves both, so the input or the output must be sorted.
   alignas(16) int unsorted[round_up(kMaxWidth<Policy>, kGatherRows)];
 
   __device__ int sorted_row(int row) const { return row < rows ? first_row + row : -1; }
@@ -49,15 +54,15 @@ struct alignas(16) TaskSlot {
     return output.sorted ? sorted_row(row) : unsorted[row];
   }
 
-  // Of the barriers that have one phase for each block.
-  __device__ std::uint32_t parity_of(int block) const {
-    return (earlier_blocks + block - first_block) & 1;
+  // Of the barriers that have one phase for each band.
+  __device__ std::uint32_t parity_of(int band) const {
+    return (earlier_bands + band - first_band) & 1;
   }
 };
 
 // The product of the scales of one of a task's rows.
 template <typename Policy>
-__device__ __forceinline__ float row_factor(const Gemm& gemm, const TaskSlot<Policy>& task,
+__device__ __forceinline__ float row_factor(const Gemm& gemm, const TaskBuffer<Policy>& task,
                                             int row) {
   if constexpr (kKeepsRowFactors<Policy>) return task.factors[row];
   if (!gemm.has_row_factors() || row >= task.rows) return 1.0F;
@@ -70,18 +75,93 @@ __device__ __forceinline__ int scale_index(unsigned token) {
   return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
 }
 
+// The protocol.
+//
+//   Warps 0-7   consumers  Two warpgroups, which multiply (*_loop.cuh) and store (*epilogue.cuh).
+//   Warp 8      scheduler  Draws tasks and fills their buffers (scheduler.cuh).
+//   Warps 9-11  loaders    Fill the stages (loader.cuh). If stores are deferred, the input is
+//                          sorted, warp 9 loads alone, and 10 and 11 are storers (deferred.cuh).
+//
+// An mbarrier's phase ends when its count of arrivals, and all the bytes it expects, have come.
+// Use n of a barrier is awaited with parity n % 2. Those marked * give memory back, so their waiter
+// asks for use n - 1, which on a new barrier returns at once. Pipeline::init sets the counts.
+//
+//   Barrier         Count   Who arrives                             Who waits, before what
+//
+//   For each task buffer. A phase is one task in it.
+//   task_posted     1       The scheduler, after the first fields   All others, before the task
+//   task_described  32      Its lanes, after the other fields       Consumers, before an epilogue;
+//                                                                   storers; loaders that gather
+//   task_wanted     1       The last loader, with kLookahead steps  The scheduler, before it draws
+//                           or fewer left to load
+//   task_free *     352     Every thread but the scheduler's,       The scheduler, before it posts
+//                           after the task
+//
+//   For each stage. A phase is one step in it.
+//   stage_full      1       The first loader, expecting the         Consumers, before they read it
+//                           weights' bytes, from either block
+//                   + 96    Each loader's lanes, once their
+//                   (or 32) cp.async copies land. Before that, one
+//                           expects a sorted input's bytes.
+//   stage_free *    8       Each consumer warp, after its reads     Loaders, before they fill it
+//                   (256)   and MMAs (Fp8InPlace: each lane)
+//                   + 8     In a cluster, each of the other block's
+//                           too, as a loader writes to both blocks
+//
+//   If stores are deferred. A phase is one band, counted across tasks.
+//   band_staged     8       Each consumer warp, after staging       Storers, before they store
+//   band_stored *   2       Each storer, once its stores have read  Consumers, before they stage
+//
+//   For each mailbox of a cluster's second block. A phase is one ticket in it.
+//   ticket_sent     1       Its scheduler, expecting the 4 bytes    The same thread, before it
+//                           that the first block's sends            reads the ticket
+//
+// The last task has negative rows and is only posted. Consumers may wait for a stage before they
+// free the one before it, so there must be two. Packed weights never run in a cluster, as their
+// consumers do not arrive in the other block. No barrier frees a mailbox: the first block posts
+// task n only after it has multiplied task n - kTaskBuffers, for which the second block has read
+// its ticket and loaded half of the weights.
+//
+// Barriers at which every thread both arrives and waits. A phase is one meeting.
+//
+//   __syncthreads,      384  After Pipeline::init. A cluster meets again at the end, so that
+//   or the cluster's    768  neither block leaves while the other can still arrive in it.
+//   kFirstGroupBarrier  128  Twice in each round of stores that are not deferred: before staging,
+//   + warpgroup              and between staging and storing. Wide tiles have no rounds.
+//   kConsumersBarrier   256  In their place, if the warpgroups store jointly. Fp8InPlace: also
+//                            after a band's rounds, since a wide tile stages without waiting.
+//
+// Proxies. Bulk copies and wgmma use shared memory in the async proxy, and all else, cp.async too,
+// in the generic one. The PTX manual ("Async Proxy") implies a fence only where a bulk copy or a
+// wgmma completes, so fence_async_proxy() stands between these writes and their readers:
+//
+//   New barriers, bulk copies  In Pipeline::init.
+//   Gathered rows, wgmma       In each consumer, after stage_full. Loaders cannot place it, as they
+//                              move on before their copies land. Wide tiles use ldmatrix instead.
+//   Staged rows, bulk stores   In each consumer, before band_staged.
+//
+// Programmatic dependent launch. Unless Gemm::routes_are_ready, every thread first waits for the
+// predecessor. The successor is released only then, so it too finds the routes ready. With ready
+// routes, only the tiles, their pairs, the weights and ExpertTerms are read early. Loaders wait
+// before they copy input, and the scheduler before it reads row factors, or leaves. Consumers and
+// storers never wait themselves: their stores follow task_described, and so the scheduler's wait.
 struct Barriers {
   std::uint64_t stage_full[kMaxStages];
   std::uint64_t stage_free[kMaxStages];
-  std::uint64_t task_posted[kTaskSlots];
-  std::uint64_t task_described[kTaskSlots];
-  std::uint64_t task_free[kTaskSlots];
-  std::uint64_t task_wanted[kTaskSlots];
-  std::uint64_t block_staged;
-  std::uint64_t block_stored;
+  std::uint64_t task_posted[kTaskBuffers];
+  std::uint64_t task_described[kTaskBuffers];
+  std::uint64_t task_free[kTaskBuffers];
+  std::uint64_t task_wanted[kTaskBuffers];
+  std::uint64_t band_staged;
+  std::uint64_t band_stored;
   std::uint64_t ticket_sent[kMailboxes];
   unsigned tickets[kMailboxes];
 };
+
+inline constexpr int kFirstGroupBarrier = 1;
+inline constexpr int kConsumersBarrier = kFirstGroupBarrier + 2;
+
+static_assert(kMailboxes > kTaskBuffers, "A ticket would overwrite one that is still unread");
 
 // A place in a ring of barriers.
 struct RingCursor {
@@ -99,8 +179,8 @@ struct RingCursor {
 struct TaskCursor {
   unsigned count = 0;
 
-  __device__ __forceinline__ int index() const { return count % kTaskSlots; }
-  __device__ __forceinline__ std::uint32_t parity() const { return count / kTaskSlots % 2; }
+  __device__ __forceinline__ int index() const { return count % kTaskBuffers; }
+  __device__ __forceinline__ std::uint32_t parity() const { return count / kTaskBuffers % 2; }
 };
 
 // Calls `body` with a run-time index in [kFirst, kEnd) as a constant. Registers have no run-time
@@ -127,10 +207,10 @@ struct Pipeline {
     return *reinterpret_cast<Barriers*>(wgmma_shared + geometry.control_offset);
   }
   template <typename Policy>
-  __device__ TaskSlot<Policy>& task(int slot) const {
+  __device__ TaskBuffer<Policy>& task(int buffer) const {
     static_assert(sizeof(Barriers) % 16 == 0);
-    static_assert(sizeof(Barriers) + kTaskSlots * sizeof(TaskSlot<Policy>) <= kControlBytes);
-    return reinterpret_cast<TaskSlot<Policy>*>(&control() + 1)[slot];
+    static_assert(sizeof(Barriers) + kTaskBuffers * sizeof(TaskBuffer<Policy>) <= kControlBytes);
+    return reinterpret_cast<TaskBuffer<Policy>*>(&control() + 1)[buffer];
   }
   __device__ int rank() const { return blockIdx.x & (geometry.cluster - 1); }
   __device__ static std::uint32_t address(int offset) {
@@ -153,29 +233,32 @@ struct Pipeline {
   __device__ std::uint32_t task_free(int i) const { return at(control().task_free, i); }
   __device__ std::uint32_t task_wanted(int i) const { return at(control().task_wanted, i); }
   __device__ std::uint32_t ticket_sent(int i) const { return at(control().ticket_sent, i); }
-  __device__ std::uint32_t block_staged() const { return at(&control().block_staged, 0); }
-  __device__ std::uint32_t block_stored() const { return at(&control().block_stored, 0); }
+  __device__ std::uint32_t band_staged() const { return at(&control().band_staged, 0); }
+  __device__ std::uint32_t band_stored() const { return at(&control().band_stored, 0); }
 
   // Deferred stores take all but one of the loading warps.
-  __device__ int loading_warps() const { return geometry.defers_stores ? 1 : kLoaderWarps; }
+  __device__ int loading_warps() const {
+    return geometry.defers_stores ? kLoaderWarps - kStorerWarps : kLoaderWarps;
+  }
 
   template <typename Policy>
   __device__ void init() const {
+    static_assert(std::max({kMaxStages, kTaskBuffers, kMailboxes}) <= kThreads);
     const int i = threadIdx.x;
     if (i < kMaxStages) {
       init_barrier(stage_full(i), 1 + 32 * loading_warps());
       init_barrier(stage_free(i),
                    kConsumerWarps * (kReleasingLanes<Policy> + geometry.cluster - 1));
     }
-    if (i < kTaskSlots) {
+    if (i < kTaskBuffers) {
       init_barrier(task_posted(i), 1);
       init_barrier(task_described(i), 32);
       init_barrier(task_wanted(i), 1);
       init_barrier(task_free(i), 32 * kConsumerWarps + kLoaderThreads);
     }
     if (i == 0) {
-      init_barrier(block_staged(), kConsumerWarps);
-      init_barrier(block_stored(), kLoaderWarps - 1);
+      init_barrier(band_staged(), kConsumerWarps);
+      init_barrier(band_stored(), kStorerWarps);
     }
     if (i < kMailboxes) init_barrier(ticket_sent(i), 1);
     fence_async_proxy();

@@ -113,10 +113,10 @@ __device__ __forceinline__ void copy_box(std::uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
-// The same, to the same addresses in both blocks of a pair.
-__device__ __forceinline__ void copy_box_to_pair(std::uint32_t to, const CUtensorMap& map,
-                                                 int4 corner, std::uint32_t barrier,
-                                                 std::uint64_t policy) {
+// The same, to the same addresses in both blocks of a cluster.
+__device__ __forceinline__ void copy_box_to_cluster(std::uint32_t to, const CUtensorMap& map,
+                                                    int4 corner, std::uint32_t barrier,
+                                                    std::uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),

@@ -8,6 +8,10 @@
 
 namespace moefuse::cuda::wgmma {
 
+static_assert(kRoundTokens == 32 && kRoundRowBytes == 2 * kHalfRows,
+              "A round is two slices of a warpgroup's features");
+static_assert(kFp8BlockColumns == kHalfRows, "A scale block of h must lie in one round");
+
 using Slice = float[2][8];  // A thread's values of 16 tokens, for each MMA.
 
 struct Rounded {
@@ -30,7 +34,7 @@ __device__ __forceinline__ int strip_feature(bool gated, int warp, int mma) {
   return (Packed<Policy> ? 2 * warp + mma : 4 * mma + warp) * kStripRows;
 }
 
-// An FP8 block of a gated layer spans both warpgroups, which then stage and store together.
+// A scale block of a gated layer spans both warpgroups, which then stage and store together.
 template <typename Policy>
 __device__ __forceinline__ bool stores_jointly(bool gated, GemmOutput::Kind kind) {
   return BlockScaled<Policy> && gated && kind == GemmOutput::Kind::kFp8Block;
@@ -39,18 +43,18 @@ __device__ __forceinline__ bool stores_jointly(bool gated, GemmOutput::Kind kind
 template <typename Policy>
 class Round {
  public:
-  __device__ __forceinline__ Round(const Consumer& self, const TaskSlot<Policy>& task, int block,
+  __device__ __forceinline__ Round(const Consumer& self, const TaskBuffer<Policy>& task, int band,
                                    bool gated, GemmOutput::Kind kind)
       : output_(self.gemm.output),
         task_(task),
         gated_(gated),
         joint_(stores_jointly<Policy>(gated, kind)),
-        barrier_(joint_ ? 3 : 1 + self.group),
+        barrier_(joint_ ? kConsumersBarrier : kFirstGroupBarrier + self.group),
         thread_(thread_index() % (joint_ ? 2 * kGroupThreads : kGroupThreads)),
         row_threads_(gated && !joint_ ? 8 : 16),
-        writer_(self.gemm, kind,
-                8 * ((joint_ ? block : 2 * block + self.group) * row_threads_ +
-                     thread_ % row_threads_)) {
+        writer_(
+            self.gemm, kind,
+            8 * ((joint_ ? band : 2 * band + self.group) * row_threads_ + thread_ % row_threads_)) {
     const int staging =
         self.pipeline.geometry.staging_offset + (joint_ ? 0 : self.group * kStagingBytes / 2);
     const int lane = thread_ % 32;
@@ -94,7 +98,7 @@ class Round {
 
  private:
   const GemmOutput& output_;
-  const TaskSlot<Policy>& task_;
+  const TaskBuffer<Policy>& task_;
   bool gated_;
   bool joint_;
   int barrier_;

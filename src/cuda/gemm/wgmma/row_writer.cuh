@@ -29,7 +29,7 @@ class RowWriter {
       store_if(wanted, to, values);
     } else {
       const float inverse =
-          BlockScaled<Policy> ? block_inverse(values, target, wanted) : static_inverse_;
+          BlockScaled<Policy> ? inverse_scale(values, target, wanted) : static_inverse_;
       store_if(wanted, to, quantize(values, inverse));
     }
   }
@@ -40,8 +40,8 @@ class RowWriter {
     return value;
   }
 
-  // Sixteen lanes hold a block of 128 features. Stores its scale, and returns the inverse.
-  __device__ __forceinline__ float block_inverse(const Words<4>& values, int target,
+  // Sixteen lanes hold a scale block of 128 features. Stores its scale, and returns the inverse.
+  __device__ __forceinline__ float inverse_scale(const Words<4>& values, int target,
                                                  bool wanted) const {
     std::uint32_t peaks = values.word[0];
 #pragma unroll
@@ -55,9 +55,9 @@ class RowWriter {
       peak = max(peak, __shfl_xor_sync(0xFFFFFFFFU, peak, distance));
     }
     const float scale = at_least(float_from_bits(peak) * (1.0F / 448.0F), 1e-12F);
-    const int blocks = ceil_div(row_bytes_, kFp8BlockColumns);
+    const int scales = ceil_div(row_bytes_, kFp8BlockColumns);
     store_if(wanted && feature_ % kFp8BlockColumns == 0,
-             output_.block_scales + feature_ / kFp8BlockColumns + std::int64_t{target} * blocks,
+             output_.block_scales + feature_ / kFp8BlockColumns + std::int64_t{target} * scales,
              Words<1>{bits_of(scale)});
     return reciprocal(scale);
   }

@@ -9,8 +9,10 @@ namespace moefuse::cuda::wgmma {
 // Fills in the rows and terms of a posted task.
 template <typename Policy>
 __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task,
-                                              TaskSlot<Policy>& slot) {
+                                              TaskBuffer<Policy>& buffer) {
   constexpr int kLaneRows = kMaxWidth<Policy> / 32;
+  static_assert(kMaxWidth<Policy> % 32 == 0);
+  static_assert(sizeof(ExpertTerms) == ExpertTerms::kWords * sizeof(float));
   const int lane = threadIdx.x % 32;
   int pairs[kLaneRows];
 #pragma unroll
@@ -19,7 +21,7 @@ __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task
   }
   if (lane < ExpertTerms::kWords) {
     const float* term = gemm.term_address(task.expert, lane);
-    reinterpret_cast<float*>(&slot.terms)[lane] = term == nullptr ? 1.0F : *term;
+    reinterpret_cast<float*>(&buffer.terms)[lane] = term == nullptr ? 1.0F : *term;
   }
   wait_for_predecessor();
 #pragma unroll
@@ -28,14 +30,14 @@ __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task
     const int source = pairs[i] < 0        ? -1
                        : gemm.input.sorted ? row
                                            : static_cast<int>(pairs[i] / gemm.input.pairs_per_row);
-    slot.unsorted[32 * i + lane] = gemm.output.sorted ? source : pairs[i];
+    buffer.unsorted[32 * i + lane] = gemm.output.sorted ? source : pairs[i];
     if constexpr (kKeepsRowFactors<Policy>) {
-      slot.factors[32 * i + lane] = source < 0 ? 0.0F : gemm.row_factor(pairs[i], source);
+      buffer.factors[32 * i + lane] = source < 0 ? 0.0F : gemm.row_factor(pairs[i], source);
     }
   }
 }
 
-// The next ticket of this block or pair. Called by one thread.
+// The next ticket of this block or cluster. Called by one thread.
 __device__ __forceinline__ unsigned draw(const Gemm& gemm, const Pipeline& pipeline,
                                          const RingCursor& mailbox) {
   unsigned& mail = pipeline.control().tickets[mailbox.index];
@@ -58,40 +60,40 @@ template <typename Policy>
 __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipeline) {
   const Geometry& geometry = pipeline.geometry;
   const bool leader = threadIdx.x % 32 == 0;
-  const int pair_shift = geometry.cluster - 1;
-  unsigned index = blockIdx.x >> pair_shift;
-  std::uint8_t blocks = 0;
+  const int cluster_shift = geometry.cluster - 1;
+  unsigned index = blockIdx.x >> cluster_shift;
+  std::uint8_t bands = 0;
   RingCursor mailbox;
-  for (TaskCursor slot;; ++slot.count, mailbox.advance(kMailboxes)) {
+  for (TaskCursor cursor;; ++cursor.count, mailbox.advance(kMailboxes)) {
     // A wide tile of FP8 takes as long as a full one, so it might as well be full.
     Task task = gemm.tiles.task(index, geometry.parts, !Fp8InPlace<Policy>);
     const bool ended = task.rows == 0;
-    int share = round_up((task.rows + pair_shift) >> pair_shift, kWidthStep);
+    int share = round_up((task.rows + cluster_shift) >> cluster_shift, kWidthStep);
     if (Fp8InPlace<Policy> && share > kMaxColumnsOf<Policy>) {
       share = geometry.input_bytes / kStepBytes;
     }
     task.first_row += pipeline.rank() * share;
     task.rows = min(share, max(task.rows - pipeline.rank() * share, 0));
 
-    TaskSlot<Policy>& posted = pipeline.task<Policy>(slot.index());
-    wait(pipeline.task_free(slot.index()), slot.parity() ^ 1);
+    TaskBuffer<Policy>& posted = pipeline.task<Policy>(cursor.index());
+    wait(pipeline.task_free(cursor.index()), cursor.parity() ^ 1);
     if (leader) {
       posted.expert = task.expert;
       posted.rows = ended ? -1 : task.rows;
       posted.first_row = task.first_row;
-      posted.first_block = task.part * geometry.run;
-      posted.end_block = min((task.part + 1) * geometry.run, geometry.blocks);
+      posted.first_band = task.part * geometry.run;
+      posted.end_band = min((task.part + 1) * geometry.run, geometry.bands);
       posted.shares_weights = task.shares_weights;
-      posted.earlier_blocks = blocks;
-      blocks += posted.end_block - posted.first_block;
-      arrive(pipeline.task_posted(slot.index()));
+      posted.earlier_bands = bands;
+      bands += posted.end_band - posted.first_band;
+      arrive(pipeline.task_posted(cursor.index()));
     }
     if (ended) break;
     describe_task(gemm, task, posted);
-    arrive(pipeline.task_described(slot.index()));
+    arrive(pipeline.task_described(cursor.index()));
 
-    wait(pipeline.task_wanted(slot.index()), slot.parity());
-    if (leader) index = (gridDim.x >> pair_shift) + draw(gemm, pipeline, mailbox);
+    wait(pipeline.task_wanted(cursor.index()), cursor.parity());
+    if (leader) index = (gridDim.x >> cluster_shift) + draw(gemm, pipeline, mailbox);
     index = __shfl_sync(0xFFFFFFFFU, index, 0);
   }
   // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.

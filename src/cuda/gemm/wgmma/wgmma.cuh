@@ -43,6 +43,7 @@ template <int kWidth>
 struct Wgmma;
 
 // Every width binds all 96 sums, so that the other operands have the same numbers throughout.
+static_assert(sizeof(Sums) == 96 * sizeof(float) && kWidthStep == 16);
 #define MOEFUSE_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define MOEFUSE_SUMS_32 MOEFUSE_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define MOEFUSE_SUMS_48 MOEFUSE_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"

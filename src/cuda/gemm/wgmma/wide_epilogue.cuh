@@ -13,12 +13,12 @@ namespace moefuse::cuda::wgmma {
 template <typename Policy>
 class WideEpilogue {
  public:
-  __device__ __forceinline__ WideEpilogue(const Consumer& self, const TaskSlot<Policy>& task,
-                                          int block)
+  __device__ __forceinline__ WideEpilogue(const Consumer& self, const TaskBuffer<Policy>& task,
+                                          int band)
       : self_(self),
         weights_(self.gemm.weights),
         task_(task),
-        block_(block),
+        band_(band),
         first_token_(64 * self.group + 16 * self.warp),
         lane_(thread_index() % 32) {}
 
@@ -34,9 +34,10 @@ class WideEpilogue {
 
  private:
   static constexpr int kSums = kHalfRows / 2;
+  static_assert(kConsumerWarps * 8 * kRoundRowBytes <= kStagingBytes, "A warp stages eight rows");
 
   __device__ __forceinline__ int first_feature(int half) const {
-    return (weights_.gated ? block_ : 2 * block_ + half) * kHalfRows;
+    return (weights_.gated ? band_ : 2 * band_ + half) * kHalfRows;
   }
 
   __device__ __forceinline__ void scale(Sums (&sums)[2]) const {
@@ -116,7 +117,7 @@ class WideEpilogue {
   }
 
   __device__ __forceinline__ void stage_deferred(const Sums (&sums)[2]) const {
-    stage_block(self_.pipeline, task_.parity_of(block_), [&](std::uint32_t to) {
+    stage_band(self_.pipeline, task_.parity_of(band_), [&](std::uint32_t to) {
       if (first_token_ >= uniform(task_.rows)) return;
       to += (first_token_ + lane_ % 8) * kDeferredRowBytes + lane_ / 8 * 16;
 #pragma unroll
@@ -160,8 +161,8 @@ class WideEpilogue {
 
   const Consumer& self_;
   const GemmWeights& weights_;
-  const TaskSlot<Policy>& task_;
-  int block_;
+  const TaskBuffer<Policy>& task_;
+  int band_;
   int first_token_;
   unsigned lane_;
 };

@@ -1,5 +1,5 @@
 // FP8 tiles of more than 80 tokens, which are the MMA's rows instead of its columns. A warpgroup
-// multiplies 64 tokens by both halves of a block of weights.
+// multiplies 64 tokens by both halves of a band of weights.
 //
 // Shared memory and the registers' ports bound FP8 loops. This way round, a thread needs the scales
 // of 2 tokens and not of 32, and the tokens are read once for all the weights.
@@ -9,7 +9,7 @@
 
 namespace moefuse::cuda::wgmma {
 
-inline constexpr int kQuarterRows = kBlockRows / 4;
+inline constexpr int kQuarterRows = kBandRows / 4;
 
 // For each half of the weights and each 8 of its rows, `sums` has (token g, row 2t), (g, 2t + 1),
 // (g + 8, 2t) and (g + 8, 2t + 1).
@@ -17,7 +17,8 @@ inline constexpr int kQuarterRows = kBlockRows / 4;
 // A quarter of the weights is promoted while the next multiplies, and the last one while the next
 // step's tokens load. wgmma reads them from registers, so gathered rows need no proxy fence.
 template <typename Policy>
-__device__ __forceinline__ void multiply_wide_block(Consumer& self, Sums (&sums)[2]) {
+__device__ __forceinline__ void multiply_wide_band(Consumer& self, Sums (&sums)[2]) {
+  static_assert(kMaxTileTokensOf<Policy> == 2 * 64, "Each warpgroup has one MMA's rows");
   const Pipeline& pipeline = self.pipeline;
   const unsigned thread = thread_index();
   const int fragment_at = swizzled(thread / 32 * 16 + thread % 16, thread / 16 % 2, kStepBytes);

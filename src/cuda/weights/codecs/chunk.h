@@ -23,7 +23,7 @@
 //   decode(stored, layout)            the same as BF16 fragments
 //   gain(largest)                     a power of two that decoding leaves out, for an expert whose
 //                                     largest scale over codes that are not zero is `largest`
-//   keeps(scale, gain)                whether a block under that scale decodes exactly, if
+//   keeps(scale, gain)                whether a scale block with that scale decodes exactly, if
 //                                     kGainNeedsScales
 //   code_at(chunk, at), scale_at(chunk, at, layout, gain)
 //                                     the bits that went in, unless kMayLose and packing lost them

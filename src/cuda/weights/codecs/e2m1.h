@@ -87,7 +87,7 @@ struct Mxfp4 : E2M1Codes {
       const std::uint32_t byte = source.scale_bits<std::uint8_t>(at);
       const std::uint32_t excess = (bits_of(source.gain_of(at)) >> 23) - 127;
       // A NaN scale becomes an infinite one, which leaves no product finite either. Any other that
-      // is too large belongs to a block of zeros, and wraps round to a field that none uses.
+      // is too large belongs to a scale block of zeros, and wraps round to a field that none uses.
       const std::uint32_t field = byte == 0xFF ? byte : (byte + 126 - excess) % 0xFF;
       word |= rotate_left(field, 7 + i % 2 * 16 - at.strip * 8);
     }

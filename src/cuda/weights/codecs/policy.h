@@ -12,10 +12,10 @@
 namespace moefuse::cuda {
 
 // The caller's rows, which the tensor cores take as they are.
-template <bool kIsFp8, bool kHasBlocks>
+template <bool kIsFp8, bool kHasScaleBlocks>
 struct InPlace : NoGain {
   static constexpr bool kFp8 = kIsFp8;
-  static constexpr bool kBlockScaled = kHasBlocks;
+  static constexpr bool kBlockScaled = kHasScaleBlocks;
 };
 
 using Bf16Rows = InPlace<false, false>;

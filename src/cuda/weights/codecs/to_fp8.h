@@ -9,7 +9,7 @@
 //
 // A chunk's words are [slab][32 columns][lane][strip][row g, row g + 8]. Scales follow in the same
 // order, with g in the place of the lane. Block scales go into the FP8 values, less the gain.
-// Zeros decode to zeros under any stored scale, so a block of them keeps its scale as it came.
+// Zeros decode to zeros under any stored scale, so a scale block of them keeps its own scale.
 #pragma once
 
 #include "cuda/weights/codecs/chunk.h"
@@ -95,7 +95,7 @@ struct ToFp8 {
     return (codes & Codec::kMagnitudeBits) == 0 ? stored : Codec::scale_of(stored, gain);
   }
 
-  // Whether the block of `at` is zeros, under a finite scale.
+  // Whether the scale block of `at` is zeros, under a finite scale.
   MOEFUSE_HD static bool is_zero(const ChunkSource& source, Position at) {
     return std::isfinite(source.scale(at)) &&
            source.is_zero(at.right(-(at.column % Codec::kBlockColumns)), Codec::kBlockColumns,
@@ -148,10 +148,10 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
   MOEFUSE_HD static std::uint32_t row_codes(const ChunkSource& source, Position first) {
     std::uint32_t word = 0;
     for (int half = 0; half < 2; ++half) {
-      const Position block = E2M1ToFp8::place(first, 4 * half);
-      const float scale = source.scale(block);
-      float ratio = at_most(scale / source.gain_of(block) / table_scale(source, block), 1.0F);
-      if (ratio != 1.0F && E2M1ToFp8::is_zero(source, block)) ratio = 1.0F;
+      const Position start = E2M1ToFp8::place(first, 4 * half);
+      const float scale = source.scale(start);
+      float ratio = at_most(scale / source.gain_of(start) / table_scale(source, start), 1.0F);
+      if (ratio != 1.0F && E2M1ToFp8::is_zero(source, start)) ratio = 1.0F;
       for (int i = 4 * half; i < 4 * half + 4; ++i) {
         std::uint32_t code = source.code(E2M1ToFp8::place(first, i));
         // Under a NaN scale, the last magnitude is NaN.
@@ -273,7 +273,7 @@ struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
     return std::isnan(scale) || (is_e4m3(step) && is_e4m3(3 * step) && is_e4m3(7 * step));
   }
 
-  // FP16. A finite scale that is too large belongs to a block of zeros.
+  // FP16. A finite scale that is too large belongs to a scale block of zeros.
   MOEFUSE_HD static std::uint32_t row_scales(const ChunkSource& source, Position at) {
     const float scale = source.scale(at);
     if (!std::isfinite(scale)) return encode_fp16(float_from_bits(kQuietNanBits));
