@@ -114,7 +114,9 @@ class _Builder:
         options = self._activation_options(
             self._format, self._options.act_format, everyone, self._sample
         )
-        return source and source.build(
+        if source is None:
+            return None
+        return source.build(
             router=router,
             num_experts=checkpoint.num_experts,
             expert_offset=self._local.start,
@@ -139,7 +141,9 @@ class _Builder:
             self._device,
         )
         options = self._activation_options(shared[0].format, act_format, [shared], shared)
-        return source and source.build(
+        if source is None:
+            return None
+        return source.build(
             router=Router(
                 "sigmoid" if self._stored.checkpoint.family.shared_gate else "softmax", 1
             ),
