@@ -27,6 +27,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # The quantisers are specified one rounding at a time, so the compiler may not fuse operations.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+# A switch names every value of its enum, so the compiler finds each place that a new one concerns.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch;-Werror=switch-enum>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch;-Xcompiler=-Werror=switch-enum>")
 if(MOEFUSE_SANITIZE)
   # With more optimisation or debugging data, each CPU kernel takes many minutes to compile.
   add_compile_options(

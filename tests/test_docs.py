@@ -9,6 +9,7 @@ import pytest
 import moefuse as mf
 from layers import FORMATS
 from moefuse._plain import ACT_FORMATS
+from moefuse._quantized import CODE_BITS, weight_format
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,7 +48,9 @@ def test_the_model_examples_run(page, samples, tmp_path, monkeypatch):
 
 
 def test_the_support_table_is_the_librarys():
-    for format in (each.split("/")[0] for each in FORMATS):
+    formats = {weight_format(name) for name in CODE_BITS}
+    assert formats == {each.split("/")[0] for each in FORMATS}, "the tests leave out a format"
+    for format in formats:
         cells = ", ".join(f"`{each}`" for each in ACT_FORMATS if mf.is_supported(format, each))
         assert f"\n| `{format}` | {cells} |\n" in read("docs/api.md")
 

@@ -41,19 +41,50 @@ struct FormatInfo {
   bool has_tensor_scale;
 };
 
-inline constexpr std::array<FormatInfo, 9> kFormats = {{
-    {Format::kBf16, "bf16", 16, DType::kBFloat16, 1, FormatInfo::kNoBlocks, DType::kFloat32, false},
-    {Format::kFp8Tensor, "fp8_tensor", 8, DType::kFloat8E4M3, 1, FormatInfo::kNoBlocks,
-     DType::kFloat32, true},
-    {Format::kFp8Channel, "fp8_channel", 8, DType::kFloat8E4M3, 1, FormatInfo::kWholeRow,
-     DType::kFloat32, false},
-    {Format::kFp8Block, "fp8_block", 8, DType::kFloat8E4M3, 128, 128, DType::kFloat32, false},
-    {Format::kMxfp8, "mxfp8", 8, DType::kFloat8E4M3, 1, 32, DType::kFloat8E8M0, false},
-    {Format::kNvfp4, "nvfp4", 4, DType::kFloat4E2M1x2, 1, 16, DType::kFloat8E4M3, true},
-    {Format::kMxfp4, "mxfp4", 4, DType::kFloat4E2M1x2, 1, 32, DType::kFloat8E8M0, false},
-    {Format::kMxInt4, "mxint4", 4, DType::kUInt8, 1, 32, DType::kBFloat16, false},
-    {Format::kInt4, "int4", 4, DType::kUInt8, 1, 128, DType::kBFloat16, false},
-}};
+namespace detail {
+
+// The format table. It is a switch, so that a Format without a row does not compile.
+constexpr FormatInfo format_row(Format format) {
+  constexpr int kNoBlocks = FormatInfo::kNoBlocks;
+  constexpr int kWholeRow = FormatInfo::kWholeRow;
+  switch (format) {
+    case Format::kBf16:
+      return {format, "bf16", 16, DType::kBFloat16, 1, kNoBlocks, DType::kFloat32, false};
+    case Format::kFp8Tensor:
+      return {format, "fp8_tensor", 8, DType::kFloat8E4M3, 1, kNoBlocks, DType::kFloat32, true};
+    case Format::kFp8Channel:
+      return {format, "fp8_channel", 8, DType::kFloat8E4M3, 1, kWholeRow, DType::kFloat32, false};
+    case Format::kFp8Block:
+      return {format, "fp8_block", 8, DType::kFloat8E4M3, 128, 128, DType::kFloat32, false};
+    case Format::kMxfp8:
+      return {format, "mxfp8", 8, DType::kFloat8E4M3, 1, 32, DType::kFloat8E8M0, false};
+    case Format::kNvfp4:
+      return {format, "nvfp4", 4, DType::kFloat4E2M1x2, 1, 16, DType::kFloat8E4M3, true};
+    case Format::kMxfp4:
+      return {format, "mxfp4", 4, DType::kFloat4E2M1x2, 1, 32, DType::kFloat8E8M0, false};
+    case Format::kMxInt4:
+      return {format, "mxint4", 4, DType::kUInt8, 1, 32, DType::kBFloat16, false};
+    case Format::kInt4:
+      return {format, "int4", 4, DType::kUInt8, 1, 128, DType::kBFloat16, false};
+  }
+  return {};
+}
+
+// The rows that `kRow` gives for an enum's values, up to the first that has no name.
+template <typename Enum, auto kRow, typename... Rows>
+constexpr auto table_of(Rows... rows) {
+  constexpr auto kNext = kRow(static_cast<Enum>(sizeof...(Rows)));
+  if constexpr (kNext.name.empty()) {
+    return std::array{rows...};
+  } else {
+    return table_of<Enum, kRow>(rows..., kNext);
+  }
+}
+
+}  // namespace detail
+
+// A std::array of FormatInfo, in the order of Format.
+inline constexpr auto kFormats = detail::table_of<Format, detail::format_row>();
 
 constexpr const FormatInfo& format_info(Format format) {
   return kFormats.at(static_cast<std::size_t>(format));

@@ -20,7 +20,7 @@ from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import define_op, is_direct
 from moefuse._torch_internals import register_container
 
-_CODE_BITS: dict[str, int] = {str(name): bits for name, bits in lib.format_bits().items()}
+CODE_BITS: dict[str, int] = {str(name): bits for name, bits in lib.format_bits().items()}
 _PARTS = ("data", "scale", "tensor_scale", "zero_point")
 _TENSORS = (*_PARTS, "_history")
 _FP8_BLOCK = 128
@@ -51,8 +51,8 @@ class QuantizedTensor:
 
     def __post_init__(self) -> None:
         require_type("format", self.format, str)
-        if self.format not in _CODE_BITS:
-            known = ", ".join(_CODE_BITS)
+        if self.format not in CODE_BITS:
+            known = ", ".join(CODE_BITS)
             raise ValueError(f"format is {self.format!r}; expected one of {known}")
         for name in _PARTS:
             require_type(name, getattr(self, name), torch.Tensor, optional=name != "data")
@@ -64,7 +64,7 @@ class QuantizedTensor:
     @property
     def shape(self) -> torch.Size:
         """The shape of the values, which for four-bit formats is twice as wide as `data`."""
-        if _CODE_BITS[self.format] != 4 or self.data.ndim == 0:
+        if CODE_BITS[self.format] != 4 or self.data.ndim == 0:
             return self.data.shape
         return torch.Size((*self.data.shape[:-1], 2 * self.data.shape[-1]))
 

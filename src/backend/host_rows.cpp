@@ -34,10 +34,8 @@ void quantize_scale_blocks(std::span<float> row, GlobalScale global) {
 }  // namespace
 
 void read_values(const Matrix& matrix, int expert, int row, int first, std::span<float> values) {
-  constexpr std::array kReaders = {read_codes<Element::kBf16>, read_codes<Element::kFp16>,
-                                   read_codes<Element::kFp32>, read_codes<Element::kE4M3>,
-                                   read_codes<Element::kE2M1>, read_codes<Element::kInt4>};
-  kReaders.at(static_cast<std::size_t>(matrix.element))(matrix, expert, row, first, values);
+  with_element(matrix.element,
+               [&](auto element) { read_codes<element()>(matrix, expert, row, first, values); });
   if (matrix.scale == nullptr && matrix.tensor_scale == nullptr) return;
   const float expert_scale = matrix.expert_scale(expert);
   const int count = static_cast<int>(values.size());

@@ -15,9 +15,9 @@ namespace moefuse::cpu {
 //   band   = group, group, ..., FP32 multiplier of each row, [FP32 bias of each row]
 //   group  = scale of each row, [zero point + 128 of each row], lines, lines, ...
 //   lines  = one line for each vector, all of the same columns
-//   line   = 4 bytes for each lane: 2 columns of BF16, 4 of E4M3 or 8 of four-bit codes
+//   line   = 4 bytes for each lane: 2 columns of BF16, 4 of byte codes or 8 of four-bit codes
 //
-// In a lane's 32 bits, even columns fill the low half and odd columns the high half. E4M3 lines go
+// In a lane's 32 bits, even columns fill the low half and odd columns the high half. Byte codes go
 // column by column instead, or with `paired` as packing.cpp draws them.
 struct Geometry {
   int lanes;

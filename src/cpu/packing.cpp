@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "backend/parallel.h"
+#include "formats/table.h"
 
 namespace moefuse::cpu {
 namespace {
@@ -16,7 +17,7 @@ constexpr std::size_t kHugePage = 2 << 20;
 
 ScaleKind scale_kind_of(const Geometry& geometry, const Projection& projection) {
   const Matrix& weights = projection.weights;
-  if (weights.scale == nullptr || projection.format == Format::kFp8Channel) return ScaleKind::kNone;
+  if (weights.scale == nullptr || has_row_scales(projection.format)) return ScaleKind::kNone;
   const bool two_blocks_are_smaller = sizeof(TwoBlocks) < sizeof(float) * geometry.lanes;
   if (projection.format == Format::kFp8Block && two_blocks_are_smaller)
     return ScaleKind::kTwoBlocks;
@@ -29,16 +30,34 @@ ScaleKind scale_kind_of(const Geometry& geometry, const Projection& projection) 
       return ScaleKind::kBf16;
     case DType::kFloat16:
       return ScaleKind::kFp16;
-    default:
+    case DType::kFloat32:
       return ScaleKind::kFp32;
+    case DType::kUInt8:
+    case DType::kInt8:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kFloat4E2M1x2:
+      break;
   }
+  __builtin_unreachable();  // formats/table.h allows no such scales.
 }
 
 // Of one row's scale, where each row has its own.
 int scale_size(ScaleKind kind) {
-  if (kind == ScaleKind::kE8M0 || kind == ScaleKind::kE4M3) return 1;
-  if (kind == ScaleKind::kBf16 || kind == ScaleKind::kFp16) return 2;
-  return kind == ScaleKind::kFp32 ? 4 : 0;
+  switch (kind) {
+    case ScaleKind::kE8M0:
+    case ScaleKind::kE4M3:
+      return 1;
+    case ScaleKind::kBf16:
+    case ScaleKind::kFp16:
+      return 2;
+    case ScaleKind::kFp32:
+      return 4;
+    case ScaleKind::kNone:
+    case ScaleKind::kTwoBlocks:
+      break;
+  }
+  return 0;
 }
 
 BandFormat band_format(const Geometry& geometry, const Projection& projection) {
@@ -141,14 +160,14 @@ struct RowPacker {
     }
   }
 
-  // A paired E4M3 line suits the byte unpacks, which work on 16 bytes, here of rows a to d:
+  // A paired line of bytes suits the byte unpacks, which work on 16 bytes, here of rows a to d:
   //
   //   a0 a1 b0 b1 c0 c1 d0 d1 a2 a3 b2 b3 c2 c3 d2 d3
   void transfer_lines(std::uint8_t* line, const std::uint8_t* codes, std::ptrdiff_t lines) const {
     const std::ptrdiff_t stride = std::ptrdiff_t{4} * band_rows();
     const std::uint8_t* end = codes + 4 * lines;
-    if (format.element != Element::kE4M3) {
-      const bool nibbles = format.element != Element::kBf16;
+    if (const int bits = bits_per_element(format.element); bits != 8) {
+      const bool nibbles = bits == 4;
       for (line += std::ptrdiff_t{4} * lane; codes < end; codes += 4, line += stride) {
         move<std::uint32_t>(line, codes, [&](std::uint32_t word) {
           return nibbles ? evens_then_odds<kPacks>(word) : word;
@@ -171,6 +190,12 @@ struct RowPacker {
 
   // The kernels' decoders have no NaN. A row that holds one gives NaN for every input anyway.
   [[nodiscard]] bool has_nan() const {
+    static_assert(every_format([](const FormatInfo& info) {
+                    const Element element = element_of(info.format);
+                    return info.bits != 8 || element == Element::kE4M3 ||
+                           element_info(element).is_integer;
+                  }),
+                  "this element's NaN must be looked for");
     const auto holds = [](const void* data, std::int64_t first, int count, std::uint8_t ignored) {
       std::uint8_t largest = 0;
       for (int i = 0; i < count; ++i) {
@@ -190,6 +215,11 @@ struct RowPacker {
   }
 
   [[nodiscard]] float multiplier() const {
+    static_assert(every_format([](const FormatInfo& info) {
+                    return info.scale_dtype != DType::kFloat8E4M3 ||
+                           (info.data_dtype != DType::kFloat8E4M3 && info.block_columns > 0);
+                  }),
+                  "kE4M3Shortfall is made up once, for codes or for a group's scales");
     if (has_nan()) return NAN;
     const Matrix& weights = projection.weights;
     const float scale =

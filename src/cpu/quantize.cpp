@@ -69,6 +69,7 @@ void write_codes(std::span<const float> values, BlockScale scale, std::uint8_t* 
   if constexpr (Rule::kBits == 8) {
     std::copy_n(unpacked.begin(), values.size(), codes);
   } else {
+    static_assert(Rule::kBits == 4);
     for (std::size_t i = 0; i < values.size() / 2; ++i) {
       codes[i] = unpacked[2 * i] | unpacked[2 * i + 1] << 4;
     }

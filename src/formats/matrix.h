@@ -3,19 +3,11 @@
 
 #include <cstdint>
 
+#include "formats/elements.h"
 #include "formats/scalars.h"
 #include "moefuse/options.h"
 
 namespace moefuse {
-
-// What one element is. The wide types occur only in activations.
-enum class Element : std::uint8_t { kBf16, kFp16, kFp32, kE4M3, kE2M1, kInt4 };
-
-MOEFUSE_HD constexpr int bits_per_element(Element element) {
-  if (element == Element::kFp32) return 32;
-  if (element == Element::kE4M3) return 8;
-  return element == Element::kE2M1 || element == Element::kInt4 ? 4 : 16;
-}
 
 // `rows` of the rows of a dense [experts, stored_rows, columns] tensor: the gate, up or down
 // projection of every local expert, or (with one expert) the tokens of a pass.
@@ -72,29 +64,11 @@ struct Matrix {
     return tensor_scale == nullptr ? 1.0F : tensor_scale[expert];
   }
 
-  // The stored bits of a four-bit element: even columns are low nibbles.
-  [[nodiscard]] MOEFUSE_HD std::uint8_t nibble(int expert, int row, int column) const {
-    return (row_data(expert, row)[column / 2] >> (column % 2 * 4)) & 0xF;
-  }
-
   // The element less its zero point, before any scale.
   [[nodiscard]] MOEFUSE_HD float code(int expert, int row, int column) const {
-    switch (element) {
-      case Element::kBf16:
-        return load_float(row_data(expert, row), DType::kBFloat16, column);
-      case Element::kFp16:
-        return load_float(row_data(expert, row), DType::kFloat16, column);
-      case Element::kFp32:
-        return load_float(row_data(expert, row), DType::kFloat32, column);
-      case Element::kE4M3:
-        return decode_e4m3(row_data(expert, row)[column]);
-      case Element::kE2M1:
-        return decode_e2m1(nibble(expert, row, column));
-      default:
-        return static_cast<float>(
-            decode_int4(nibble(expert, row, column)) -
-            (zero_point == nullptr ? 0 : zero_point[scale_index(expert, row, column)]));
-    }
+    const bool shifted = element_info(element).is_integer && zero_point != nullptr;
+    return decode_element(element, row_data(expert, row), column,
+                          shifted ? zero_point[scale_index(expert, row, column)] : 0);
   }
 
   [[nodiscard]] MOEFUSE_HD float value(int expert, int row, int column) const {

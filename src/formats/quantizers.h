@@ -9,6 +9,7 @@
 #include "formats/activation.h"
 #include "formats/matrix.h"
 #include "formats/scalars.h"
+#include "formats/table.h"
 
 namespace moefuse {
 
@@ -59,12 +60,6 @@ MOEFUSE_HD std::uint8_t encode_e8m0(float magnitude) {
   return at_most((bits_of(magnitude) + 0x7FFFFFU) >> 23, 254U);
 }
 
-MOEFUSE_HD constexpr Element element_of(Format format) {
-  if (format == Format::kBf16) return Element::kBf16;
-  if (format == Format::kNvfp4 || format == Format::kMxfp4) return Element::kE2M1;
-  return format == Format::kMxInt4 || format == Format::kInt4 ? Element::kInt4 : Element::kE4M3;
-}
-
 // The two directions of a tensor scale. Their product is 1 only to within rounding.
 struct GlobalScale {
   float quantizing = 1.0F;
@@ -98,6 +93,11 @@ template <Format kFormat>
 struct Quantizer {
   static constexpr Element kElement = element_of(kFormat);
   static constexpr int kBits = bits_per_element(kElement);
+  static constexpr int kBlockColumns = format_info(kFormat).block_columns;
+  static constexpr DType kScaleDtype = format_info(kFormat).scale_dtype;
+  static constexpr bool kHasTensorScale = format_info(kFormat).has_tensor_scale;
+  static_assert(!kHasTensorScale || kFormat == Format::kFp8Tensor || kFormat == Format::kNvfp4,
+                "global_scale_for_peak() needs this format's range");
   // These divide by the scale, where the others multiply by its reciprocal.
   static constexpr bool kDivides = kFormat == Format::kFp8Channel || kFormat == Format::kFp8Block;
 
@@ -122,11 +122,12 @@ struct Quantizer {
       const std::uint8_t code = encode_e4m3(global.quantizing * (largest * (1.0F / kE2M1Max)));
       const float value = decode_e4m3(code);
       return {value, code, code == 0 ? 0.0F : 1.0F / (value * global.stored)};
-    } else if constexpr (kElement == Element::kInt4) {
+    } else if constexpr (kFormat == Format::kMxInt4) {
       const float step = largest / 8.0F;
       const float unrounded = step == 0 ? 1.0F : step;
       return {round_to_bf16(unrounded), encode_bf16(unrounded), 1.0F / unrounded};
     } else {
+      static_assert(kFormat == Format::kFp8Tensor, "this format needs a rule for its scales");
       return {1.0F, 0, global.quantizing};
     }
   }
@@ -136,24 +137,29 @@ struct Quantizer {
   }
 
   MOEFUSE_HD static std::uint8_t encode(float scaled_value) {
-    if constexpr (kElement == Element::kE4M3) return encode_e4m3(scaled_value);
-    return kElement == Element::kE2M1 ? encode_e2m1(scaled_value) : encode_int4(scaled_value);
+    if constexpr (kElement == Element::kE4M3) {
+      return encode_e4m3(scaled_value);
+    } else if constexpr (kElement == Element::kE2M1) {
+      return encode_e2m1(scaled_value);
+    } else {
+      static_assert(kElement == Element::kInt4, "this element needs an encoder");
+      return encode_int4(scaled_value);
+    }
   }
 
-  MOEFUSE_HD static float decode(std::uint8_t code) {
-    if constexpr (kElement == Element::kE4M3) return decode_e4m3(code);
-    return kElement == Element::kE2M1 ? decode_e2m1(code) : static_cast<float>(decode_int4(code));
-  }
+  MOEFUSE_HD static float decode(std::uint8_t code) { return decode_element(kElement, &code, 0); }
 };
 
 // Calls `body` with a quantised `format` as a std::integral_constant. int4 is the mxint4 rule.
-template <Format kLast = Format::kMxInt4, typename Body>
+template <typename Body>
 void with_quantized_format(Format format, const Body& body) {
-  if (format >= kLast) {
-    body(std::integral_constant<Format, kLast>{});
-  } else if constexpr (kLast != Format::kFp8Tensor) {
-    with_quantized_format<static_cast<Format>(static_cast<int>(kLast) - 1)>(format, body);
-  }
+  with_enumerator<kFormats.size()>(format, [&](auto constant) {
+    if constexpr (constant() == Format::kInt4) {
+      body(std::integral_constant<Format, Format::kMxInt4>{});
+    } else if constexpr (constant() != Format::kBf16) {
+      body(constant);
+    }
+  });
 }
 
 // One validated call of quantize() or quantize_activations().
@@ -172,11 +178,14 @@ struct QuantizeJob {
 
 template <Format kFormat>
 MOEFUSE_HD void store_scale(void* scales, std::int64_t index, const BlockScale& scale) {
-  if constexpr (Quantizer<kFormat>::kDivides) {
+  using Rule = Quantizer<kFormat>;
+  constexpr int kBytes =
+      Rule::kBlockColumns == FormatInfo::kNoBlocks ? 0 : float_bytes(Rule::kScaleDtype);
+  if constexpr (kBytes == 4) {
     static_cast<float*>(scales)[index] = scale.value;
-  } else if constexpr (element_of(kFormat) == Element::kInt4) {
+  } else if constexpr (kBytes == 2) {
     static_cast<std::uint16_t*>(scales)[index] = scale.bits;
-  } else if constexpr (kFormat != Format::kFp8Tensor) {
+  } else if constexpr (kBytes == 1) {
     static_cast<std::uint8_t*>(scales)[index] = scale.bits;
   }
 }

@@ -57,13 +57,28 @@ MOEFUSE_HD float decode_e8m0(std::uint8_t code) {
 
 MOEFUSE_HD int decode_int4(std::uint8_t code) { return (code ^ 8) - 8; }
 
-// Of one of the dtypes that load_float() reads.
+// Of one of the dtypes that load_float() reads, or else 0.
 MOEFUSE_HD constexpr int float_bytes(DType dtype) {
-  if (dtype == DType::kFloat32) return 4;
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
+  switch (dtype) {
+    case DType::kFloat32:
+      return 4;
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return 2;
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E8M0:
+      return 1;
+    case DType::kUInt8:
+    case DType::kInt8:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kFloat4E2M1x2:
+      break;
+  }
+  return 0;
 }
 
-// Element `index` of an array of FP32, FP16, BF16, E4M3 or E8M0.
+// Element `index` of an array of FP32, FP16, BF16, E4M3 or E8M0. Validation refuses the rest.
 MOEFUSE_HD float load_float(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {
     case DType::kBFloat16:
@@ -74,9 +89,15 @@ MOEFUSE_HD float load_float(const void* data, DType dtype, std::int64_t index) {
       return decode_e4m3(static_cast<const std::uint8_t*>(data)[index]);
     case DType::kFloat8E8M0:
       return decode_e8m0(static_cast<const std::uint8_t*>(data)[index]);
-    default:
-      return static_cast<const float*>(data)[index];
+    case DType::kFloat32:
+    case DType::kUInt8:
+    case DType::kInt8:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kFloat4E2M1x2:
+      break;
   }
+  return static_cast<const float*>(data)[index];
 }
 
 }  // namespace moefuse

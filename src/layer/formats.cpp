@@ -9,14 +9,15 @@
 namespace moefuse {
 namespace {
 
-constexpr auto kFormatNames = [] {
-  std::array<std::string_view, kFormats.size()> names;
-  std::ranges::transform(kFormats, names.begin(), &FormatInfo::name);
+template <typename Info, std::size_t kCount>
+constexpr auto names_of(const std::array<Info, kCount>& table) {
+  std::array<std::string_view, kCount> names;
+  std::ranges::transform(table, names.begin(), &Info::name);
   return names;
-}();
+}
 
-constexpr std::array<std::string_view, 8> kActFormatNames = {
-    "auto", "bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4"};
+constexpr auto kFormatNames = names_of(kFormats);
+constexpr auto kActFormatNames = names_of(kActFormats);
 
 }  // namespace
 

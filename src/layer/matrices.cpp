@@ -213,7 +213,7 @@ Matrix checked_matrix(std::string_view name, const QuantizedView& tensor, Role r
 
   if (tensor.zero_point.present()) {
     const PartName zero_point_name(name, "zero_point");
-    if (format != Format::kInt4) refuse_extra(zero_point_name, tensor.zero_point, format);
+    if (!takes_zero_points(format)) refuse_extra(zero_point_name, tensor.zero_point, format);
     check_tensor(zero_point_name, tensor.zero_point, device, {DType::kInt8});
     check_shape(zero_point_name, tensor.zero_point, shape_of(tensor.scale));
     matrix.zero_point = static_cast<const std::int8_t*>(tensor.zero_point.data);

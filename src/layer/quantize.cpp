@@ -56,7 +56,7 @@ void quantize_as(Role role, const TensorView& values, const QuantizedView& out,
   if (out.zero_point.present() || out.block_offset != std::array{0, 0}) {
     throw ValueError("out has a zero_point or a block_offset; quantize() produces neither");
   }
-  if (role == Role::kActivations && element_of(out.format) == Element::kInt4) {
+  if (role == Role::kActivations && !stores_activations(out.format)) {
     throw ValueError(message("out has the format ", info.name, ", which is for weights only"));
   }
   const bool given = tensor_scale == TensorScale::kGiven;

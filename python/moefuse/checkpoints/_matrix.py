@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moefuse._quantized import QuantizedTensor
+from moefuse._quantized import CODE_BITS, QuantizedTensor
 from moefuse._quantizers import quantize
 from moefuse.checkpoints._files import Files
 
@@ -127,7 +127,7 @@ class Matrix:
     @classmethod
     def of(cls, format: str, data: torch.Tensor, **parts: object) -> "Matrix":
         """From codes that are already in the layer's order."""
-        per_byte = 2 if format in ("nvfp4", "mxfp4", "mxint4", "int4") else 1
+        per_byte = 2 if CODE_BITS[format] == 4 else 1
 
         def codes(rows: slice, columns: slice) -> torch.Tensor:
             return data[rows, columns.start // per_byte : columns.stop // per_byte]

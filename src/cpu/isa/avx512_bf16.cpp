@@ -73,6 +73,8 @@ struct Avx512Bf16 : Avx512 {
                                                      _mm512_set1_epi8(-128), kFirstOrBothOthers);
       return step == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high);
     } else {
+      static_assert(kElement == Element::kE2M1 || kElement == Element::kInt4,
+                    "this element needs a decoder");
       const NibbleTable& table = kElement == Element::kInt4 ? kInt4Table : kE2M1Table;
       const auto shifted = same_bits<__m512i>(same_bits<Words>(codes) >> (4 * step));
       return _mm512_permutexvar_epi16(shifted, load<__m512i>(table.values));

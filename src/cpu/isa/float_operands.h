@@ -30,6 +30,8 @@ struct FloatOperands : Base {
       const auto words = load<typename Base::Words>(line);
       return same_bits<Operand>(step == 0 ? words << 16 : words & 0xFFFF0000U);
     } else {
+      static_assert(kElement == Element::kE2M1 || kElement == Element::kInt4,
+                    "this element needs a decoder");
       const auto words = load<typename Base::Words>(line);
       return Base::template decode_nibble<kElement>(words, step / 2 * 4 + step % 2 * 16);
     }

@@ -9,6 +9,7 @@
 
 #include "cpu/isa/vectors.h"
 #include "cpu/kernel.h"
+#include "formats/table.h"
 
 namespace moefuse::cpu {
 namespace {
@@ -88,6 +89,16 @@ template <typename Isa>
                  : splat<Isa>(blocks.second);
     });
   } else {
+    switch (kind) {  // No code. It stops the compiler at a kind that is not read above.
+      case ScaleKind::kNone:
+      case ScaleKind::kE8M0:
+      case ScaleKind::kE4M3:
+      case ScaleKind::kBf16:
+      case ScaleKind::kFp16:
+      case ScaleKind::kFp32:
+      case ScaleKind::kTwoBlocks:
+        break;
+    }
     read(0, [](const std::uint8_t* /*bytes*/) { return splat<Isa>(1.0F); });
   }
   return scales;
@@ -305,7 +316,7 @@ void multiply_by_slabs(const BandTask& task, const std::uint8_t* weights, BandRo
   }
 }
 
-template <typename Isa, Element kElement, bool kZeroPoints = false>
+template <typename Isa, Element kElement, bool kZeroPoints>
 void multiply_band(const BandTask& task, const std::uint8_t* weights, BandRow<Isa>* totals) {
   if (task.tokens > Isa::kStreamTokens && !task.skips_panels) {
     return multiply_by_slabs<Isa, kElement, kZeroPoints>(task, weights, totals);
@@ -352,6 +363,12 @@ void finish_band(const BandTask& task, const std::uint8_t* band_end, const BandR
   }
 }
 
+// Whether some format needs this kernel.
+template <Element kElement, bool kZeroPoints>
+constexpr bool kIsNeeded = !every_format([](const FormatInfo& info) {
+  return element_of(info.format) != kElement || (kZeroPoints && !takes_zero_points(info.format));
+});
+
 template <typename Isa>
 void run_bands(const BandTask& task) {
   const BandFormat& format = task.format;
@@ -360,17 +377,15 @@ void run_bands(const BandTask& task) {
   const std::uint8_t* weights = task.weights;
   for (int output = task.first_output; output < task.end_output; output += band_outputs) {
     std::memset(totals, 0, task.tokens * sizeof *totals);
-    if (format.element == Element::kBf16) {
-      multiply_band<Isa, Element::kBf16>(task, weights, totals);
-    } else if (format.element == Element::kE4M3) {
-      multiply_band<Isa, Element::kE4M3>(task, weights, totals);
-    } else if (format.element == Element::kE2M1) {
-      multiply_band<Isa, Element::kE2M1>(task, weights, totals);
-    } else if (format.zero_points) {
-      multiply_band<Isa, Element::kInt4, true>(task, weights, totals);
-    } else {
-      multiply_band<Isa, Element::kInt4>(task, weights, totals);
-    }
+    with_element(format.element, [&](auto element) {
+      constexpr Element kElement = decltype(element)::value;
+      if constexpr (kIsNeeded<kElement, true>) {
+        if (format.zero_points) return multiply_band<Isa, kElement, true>(task, weights, totals);
+      }
+      if constexpr (kIsNeeded<kElement, false>) {
+        multiply_band<Isa, kElement, false>(task, weights, totals);
+      }
+    });
     weights += format.band_bytes;
     with_activation(task.activation, [&](auto kind) {
       finish_band<Isa, decltype(kind)::value>(task, weights, totals, output);

@@ -61,12 +61,11 @@ __global__ void convert_kernel(Matrix source, const RowLayout layout, const RowF
 
 void convert_rows(const Matrix& source, void* out, DType dtype, const RowFilter& filter,
                   const Queue& queue) {
-  constexpr std::array kKernels = {convert_kernel<Element::kBf16>, convert_kernel<Element::kFp16>,
-                                   convert_kernel<Element::kFp32>, convert_kernel<Element::kE4M3>,
-                                   convert_kernel<Element::kE2M1>, convert_kernel<Element::kInt4>};
   const RowLayout layout(source, 1, kThreads);
-  launch("dequantising", kKernels.at(static_cast<std::size_t>(source.element)), layout.grid(),
-         queue, source, layout, filter, out, dtype == DType::kBFloat16);
+  with_element(source.element, [&](auto element) {
+    launch("dequantising", convert_kernel<decltype(element)::value>, layout.grid(), queue, source,
+           layout, filter, out, dtype == DType::kBFloat16);
+  });
 }
 
 void quantize(const QuantizeJob& job, int device, Stream stream) {

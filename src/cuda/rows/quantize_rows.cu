@@ -76,8 +76,8 @@ __device__ __forceinline__ std::uint32_t row_peak(std::uint32_t peak, int row_th
 template <Format kFormat, bool kActivations>
 __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob job) {
   using Rule = Quantizer<kFormat>;
-  constexpr bool kWholeRow = kFormat == Format::kFp8Channel;
-  constexpr bool kHasTensorScale = kFormat == Format::kFp8Tensor || kFormat == Format::kNvfp4;
+  constexpr bool kWholeRow = Rule::kBlockColumns == FormatInfo::kWholeRow;
+  constexpr bool kHasTensorScale = Rule::kHasTensorScale;
   const RowLayout& layout = job.layout;
   const auto [row, first] = layout.place();
   const int step = layout.row_threads;
@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
                                       : given_global_scale(stored_scale);
   }
 
-  if constexpr (kWholeRow || kFormat == Format::kFp8Tensor) {
+  if constexpr (kWholeRow || Rule::kBlockColumns == FormatInfo::kNoBlocks) {
+    static_assert(Rule::kScaleDtype == DType::kFloat32);
     std::uint32_t peak = 0;
     // A row too long for the registers has a tail, which is read twice.
     const int tail = kWholeRow ? first + layout.thread_chunks * step : end;
@@ -146,9 +147,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
       write_chunk<kFormat, kActivations>(job, index, load_chunk(job, index), scale);
     }
   } else {
-    constexpr int kOwnLanes = kFormat == Format::kFp8Block ? 16 : kFormat == Format::kNvfp4 ? 2 : 4;
+    // The mxint4 rule also serves int4's groups.
     const int lanes =
-        Rule::kElement == Element::kInt4 ? job.block_columns / kChunkColumns : kOwnLanes;
+        (kFormat == Format::kMxInt4 ? job.block_columns : Rule::kBlockColumns) / kChunkColumns;
     const std::int64_t first_scale = std::int64_t{row} * ceil_div(layout.chunks, lanes);
     constexpr bool kTiled = kFormat == Format::kFp8Block && !kActivations;
 #pragma unroll
@@ -173,7 +174,7 @@ RowLayout layout_for(const QuantizeJob& job) {
   const Matrix& source = job.source;
   const int chunks = source.columns / kChunkColumns;
   const bool few = std::int64_t{source.experts} * source.rows * chunks <= kFewChunks;
-  if (job.format != Format::kFp8Channel) return {source, few ? 1 : kHeldChunks, few ? 128 : 256};
+  if (!has_row_scales(job.format)) return {source, few ? 1 : kHeldChunks, few ? 128 : 256};
   RowLayout layout(source, few ? std::min(ceil_div(chunks, kMaxThreads), kHeldChunks) : kHeldChunks,
                    kMaxThreads);
   layout.segments = 1;  // One block finds the row's scale; the other segments are its tail.

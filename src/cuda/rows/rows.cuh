@@ -100,7 +100,7 @@ __device__ __forceinline__ uint4 pack_bf16(const Chunk& chunk) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Chunk `index` of all of the job's values.
+// Chunk `index` of all of the job's values, which are BF16, FP16 or FP32.
 __device__ __forceinline__ Chunk load_chunk(const QuantizeJob& job, std::int64_t index) {
   const auto* packed = reinterpret_cast<const uint4*>(job.source.data);
   if (job.source.element == Element::kBf16) return unpack_bf16(packed[index]);

@@ -4,6 +4,7 @@
 
 #include "cuda/runtime/launch.cuh"
 #include "cuda/weights/codecs/unpack.h"
+#include "formats/table.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -59,7 +60,7 @@ __device__ void for_each_scale_block(const Matrix& matrix, int expert, const Vis
     for (int i = threadIdx.x % 32; i < matrix.scale_columns; i += 32) {
       visit(ScaleBlock{fabsf(load_float(matrix.scale, matrix.scale_dtype, first + i)),
                        words + i * count, count,
-                       matrix.element == Element::kE2M1 ? 0x77777777U : ~0U});
+                       element_info(matrix.element).is_integer ? ~0U : 0x77777777U});
     }
   }
 }
@@ -83,6 +84,7 @@ __device__ float gain_of(const Matrix& matrix, int expert) {
 // One block for each expert.
 template <typename Codec>
 __global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned* first_inexact) {
+  static_assert(kCodesPerByte<Codec> == 2, "for_each_scale_block() reads four-bit codes");
   const float gain = gain_of<Codec>(matrix, blockIdx.x);
   bool exact = true;
   for_each_scale_block(matrix, blockIdx.x, [&](const ScaleBlock& each) {
@@ -172,7 +174,7 @@ void pack(const GemmWeights& target, int first_row, const Projection& first,
           const Projection& second, Stream stream) {
   const Sources sources{{first.weights, second.weights},
                         {first.bias, second.bias},
-                        first.format == Format::kFp8Channel,
+                        has_row_scales(first.format),
                         first_row};
   const Queue queue{stream};
   const Grid halves{2U * first.weights.experts, kThreads};

@@ -4,6 +4,7 @@
 
 #include "backend/memory.h"
 #include "cuda/weights/pack.h"
+#include "formats/table.h"
 #include "moefuse/error.h"
 
 namespace moefuse::cuda {
@@ -34,12 +35,12 @@ PolicyId policy_for(const Projection& projection, ActFormat activations) {
     case Format::kMxInt4:
       return to_fp8 ? PolicyId::kMxInt4ToFp8 : PolicyId::kMxInt4;
     case Format::kInt4:
-      break;
+      return matrix.block_columns == kSlabDepth && matrix.scale_dtype == DType::kBFloat16 &&
+                     matrix.zero_point == nullptr
+                 ? PolicyId::kMxInt4
+                 : PolicyId::kInt4;
   }
-  return matrix.block_columns == kSlabDepth && matrix.scale_dtype == DType::kBFloat16 &&
-                 matrix.zero_point == nullptr
-             ? PolicyId::kMxInt4
-             : PolicyId::kInt4;
+  __builtin_unreachable();
 }
 
 // The kernels give one FP8 block scale to each 16 x 16 fragment.
@@ -73,15 +74,14 @@ GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source) {
     require_whole_fragments(matrix);
     require_whole_fragments(source.second.weights);
   }
-  GemmWeights weights{
-      .policy = policy_for(first, spec.act_format),
-      .gated = source.gated,
-      .experts = spec.stored_experts(),
-      .features = matrix.rows,
-      .depth = matrix.columns,
-      .layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
-                 matrix.block_columns == kSlabDepth},
-      .has_row_terms = first.bias.data != nullptr || first.format == Format::kFp8Channel};
+  GemmWeights weights{.policy = policy_for(first, spec.act_format),
+                      .gated = source.gated,
+                      .experts = spec.stored_experts(),
+                      .features = matrix.rows,
+                      .depth = matrix.columns,
+                      .layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
+                                 matrix.block_columns == kSlabDepth},
+                      .has_row_terms = first.bias.data != nullptr || has_row_scales(first.format)};
   with_policy(weights.policy, [&]<typename Policy>(Policy) {
     if constexpr (Packed<Policy>) weights.chunk_bytes = chunk_bytes<Policy>(weights.layout);
   });

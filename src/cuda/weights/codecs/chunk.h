@@ -114,8 +114,8 @@ struct ChunkSource {
 
   [[nodiscard]] MOEFUSE_HD std::uint32_t code(Position at) const {
     if (!holds(at)) return 0;
-    return of(at).element == Element::kE4M3 ? of(at).row_data(expert, row(at))[column(at)]
-                                            : of(at).nibble(expert, row(at), column(at));
+    const std::uint8_t* codes = of(at).row_data(expert, row(at));
+    return bits_per_element(of(at).element) == 8 ? codes[column(at)] : nibble_at(codes, column(at));
   }
 
   // Whether `columns` codes from `at` have none of `bits` set.

@@ -7,19 +7,21 @@ namespace moefuse::cuda {
 
 inline constexpr int kPieceColumns = 16;  // Rows, and groups of scales, are whole pieces.
 
+template <Packed Codec>
+inline constexpr int kCodesPerByte = 2 * kStripRows* kChunkDepth<Codec> / Codec::kCodeBytes;
+
 // Calls visit(address, byte) with each byte that was packed from the piece at `at`, and its place
 // in the source. Scales that span rows, or a whole row, are not in the chunks.
 template <Packed Codec, typename Visit>
 MOEFUSE_HD void unpack_piece(const std::uint8_t* chunk, const ChunkSource& source, Position at,
                              const Visit& visit) {
   if (!source.holds(at)) return;
-  constexpr int kCodesPerByte = 2 * kStripRows * kChunkDepth<Codec> / Codec::kCodeBytes;
   const Matrix& matrix = source.of(at);
   const std::uint8_t* codes =
-      matrix.row_data(source.expert, source.row(at)) + source.column(at) / kCodesPerByte;
-  for (int i = 0; i < kPieceColumns / kCodesPerByte; ++i) {
-    std::uint32_t byte = Codec::code_at(chunk, at.right(i * kCodesPerByte));
-    if (kCodesPerByte == 2) byte |= Codec::code_at(chunk, at.right(2 * i + 1)) << 4;
+      matrix.row_data(source.expert, source.row(at)) + source.column(at) / kCodesPerByte<Codec>;
+  for (int i = 0; i < kPieceColumns / kCodesPerByte<Codec>; ++i) {
+    std::uint32_t byte = Codec::code_at(chunk, at.right(i * kCodesPerByte<Codec>));
+    if (kCodesPerByte<Codec> == 2) byte |= Codec::code_at(chunk, at.right(2 * i + 1)) << 4;
     visit(codes + i, byte);
   }
   if constexpr (!std::is_same_v<Codec, ScaledE4M3>) {
@@ -31,7 +33,7 @@ MOEFUSE_HD void unpack_piece(const std::uint8_t* chunk, const ChunkSource& sourc
       visit(static_cast<const std::uint8_t*>(matrix.scale) + index * size + i,
             bits >> (8 * i) & 0xFFU);
     }
-    if constexpr (std::is_same_v<Codec, Int4>) {
+    if constexpr (requires { Codec::zero_point_at(chunk, at, source.layout); }) {
       if (matrix.zero_point == nullptr) return;
       visit(reinterpret_cast<const std::uint8_t*>(matrix.zero_point) + index,
             Codec::zero_point_at(chunk, at, source.layout));
