@@ -113,14 +113,11 @@ def test_vector_activations_are_right_to_the_last_bf16_place(vectorised, activat
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_weights_stay_at_their_stored_size(vectorised, format, monkeypatch):
+def test_weights_stay_at_their_stored_size(vectorised, format):
     arguments = random_layer(vectorised, format, experts=2, hidden=2048, intermediate=768)
-    sizes = []
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda size, **kw: sizes.append(size) or empty(size, **kw))
-    mf.MoE(**arguments)
+    sizes = [tensor.nbytes for tensor in mf.MoE(**arguments).expert_tensors().values()]
     stored = arguments["w1"].nbytes + arguments["w2"].nbytes
-    assert 0.99 * stored < sum(sizes) < 1.04 * stored + 2**18
+    assert 0.99 * stored < sum(sizes) < 1.04 * stored
 
 
 COUNT_THREADS = """

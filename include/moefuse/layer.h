@@ -58,6 +58,18 @@ struct Weights {
   std::optional<float> h_scale;
 };
 
+// One MLP of any width and format, which every token passes through beside its routed experts. Its
+// tensors must outlive the layer while MoE::borrows_shared_weights(), and its gate always.
+struct SharedExpert {
+  Weights weights;         // As a layer's, without the first axis: w1 [N, H] and w2 [H, I].
+  TensorView gate_weight;  // [1, H], optional: the result is multiplied by sigmoid(x * gate^T).
+
+  // Unset, each is the layer's. For act_format that is kAuto if the weights do not run with it.
+  std::optional<Activation> activation;
+  std::optional<GateUp> gate_up;
+  std::optional<ActFormat> act_format;
+};
+
 // Calls of at most `token_boundary` tokens put at most `chunk_size` rows of an expert in a tile.
 struct ChunkEntry {
   std::int64_t token_boundary = 0;
@@ -95,13 +107,16 @@ struct LayerOptions {
   // Rows in all, if the weights are only the first experts. The others give NaN until packed.
   std::optional<int> capacity;
   std::vector<ExpertTensor> expert_tensors;  // The layer fills these, and allocates the rest.
+
+  std::optional<SharedExpert> shared;
 };
 
 // One call's tensors. Leading dimensions count as rows: x is [..., H].
 struct Call {
   QuantizedView x;  // BF16, FP16 or FP32 values, or what quantize_activations() made.
 
-  // Either logits [T, E] for the layer's router (hash routing adds input_ids [T]), or routes.
+  // Logits [T, E] for the layer's router, or routes, or neither if the router has a weight. Hash
+  // routing adds input_ids [T].
   TensorView logits;
   TensorView input_ids;
   Routes routes;
@@ -111,10 +126,13 @@ struct Call {
   Stream stream = nullptr;
 
   // With these two the last sum is left to the caller. A token has top_k + shared_experts slots,
-  // `out` is BF16 [T * slots, H], and token t's result is the sum, over its slots s whose row is
-  // not -1, of pair_weights[t, s] * out[pair_rows[t * slots + s]].
+  // and one more for a SharedExpert. `out` is BF16 [T * slots, H], and token t's result is the sum,
+  // over its slots s whose row is not -1, of pair_weights[t, s] * out[pair_rows[t * slots + s]].
   TensorView pair_weights;  // FP32 [T, slots]
   TensorView pair_rows;     // int32 [T * slots]
+
+  TensorView router_input;   // [T, K] for the router's weight, in place of x.
+  bool routed_only = false;  // Leaves the SharedExpert out.
 };
 
 // What a layer settled on when it was built.
@@ -129,6 +147,7 @@ struct LayerInfo {
   Format w1_format = Format::kBf16;
   Format w2_format = Format::kBf16;
   ActFormat act_format = ActFormat::kBf16;  // Never kAuto.
+  bool has_shared_expert = false;
 };
 
 struct PassPlan {
@@ -188,6 +207,9 @@ class MoE {
 
   // Whether calls read the caller's W1 (gemm 1) or W2 (gemm 2) in place.
   [[nodiscard]] bool borrows_weights(int gemm) const;
+
+  // The same for either matrix of the SharedExpert.
+  [[nodiscard]] bool borrows_shared_weights() const;
 
   // Takes new weights of the same formats and shapes. No address changes, so captured graphs follow
   // them: borrowed tensors are overwritten. Unset static scales stay as they were. Waits for

@@ -27,6 +27,11 @@ struct Router {
   float scale = 1.0F;               // Multiplies the final weights.
   std::optional<bool> renormalize;  // Overrides whether the method's weights sum to one.
   TensorView table;                 // kHash: the experts of each token id, [vocabulary, top_k].
+
+  // With a weight [E, K], a layer computes the logits itself, as input * weight^T + logit_bias.
+  // Both are FP32, BF16 or FP16. K is a multiple of 16, and the weight is aligned to 16 bytes.
+  TensorView weight;
+  TensorView logit_bias;  // [E]
 };
 
 // Global expert ids [T, k] in int32 or int64, with -1 for an empty slot, and final weights [T, k]
@@ -39,6 +44,12 @@ struct Routes {
 
 // Checks whatever does not depend on the logits.
 void validate(const Router& router);
+
+// The FP32 logits [..., E] that a layer would compute from `input` [..., K] with this router's
+// weight. Nothing is rounded to fewer bits than FP32. Allocates nothing and, on a GPU, only
+// enqueues.
+void router_logits(const Router& router, const TensorView& input, const TensorView& out,
+                   Stream stream = nullptr);
 
 // Routes logits [..., E] in FP32, BF16 or FP16 to int32 ids and FP32 weights, or to the packed
 // form, shaped [..., top_k]. kHash also takes the tokens' vocabulary ids [...]; on a GPU, a token

@@ -9,6 +9,7 @@ from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor, bytes_per_element
 from moefuse._quantizers import quantize, quantize_activations
 from moefuse._router import Router, Routes
+from moefuse._shared_expert import SharedExpert
 from moefuse.checkpoints._block import Block, load_block
 from moefuse.integrations import _experts_hook
 from moefuse.integrations._pretrained import from_pretrained
@@ -28,6 +29,7 @@ __all__ = [
     "QuantizedTensor",
     "Router",
     "Routes",
+    "SharedExpert",
     "Tactic",
     "TuneResult",
     "backends",

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moefuse._arguments import check_readable, is_costly, is_dense, require_type, trial_without_rows
+from moefuse._arguments import (
+    check_readable,
+    dense,
+    is_costly,
+    is_dense,
+    require_type,
+    trial_without_rows,
+)
 from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import TRAINABLE, define_op, forbid_backward, is_direct
 from moefuse._quantized import (
@@ -32,13 +39,16 @@ _op_ids = itertools.count()
 _NO_PAIRS = (None, None)
 
 Input = Tensor | QuantizedTensor
-# Logits, input ids, expert ids and their weights. Ids without weights are packed routes.
-Routing = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-_ROUTING_NAMES = ("routing", "input_ids", "routing", "routes.weights")
+# Logits, input ids, expert ids, their weights and the router's input. Ids without weights are
+# packed routes. Without logits or ids, the layer's router computes the logits.
+Routing = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+NO_ROUTING: Routing = (None, None, None, None, None)
+_ROUTING_NAMES = ("routing", "input_ids", "routing", "routes.weights", "router_input")
 
 
 class ExpertOutputs(NamedTuple):
-    """A call without its last sum. A token has K = top_k + shared_experts slots.
+    """A call without its last sum. A token has K = top_k + shared_experts slots, and one more
+    for a SharedExpert.
 
     Token t's result is the sum, over its slots k whose row is not -1, of
     `weights[t, k] * outputs[rows[t * K + k]]`. Rows of `outputs` that nothing names are garbage.
@@ -50,8 +60,8 @@ class ExpertOutputs(NamedTuple):
 
 
 def _token_shapes(x: Input, routing: Routing) -> list[torch.Size]:
-    logits, input_ids, ids, weights = routing
-    shapes = [part.shape[:-1] for part in (x, logits, ids, weights) if part is not None]
+    logits, input_ids, *rest = routing
+    shapes = [part.shape[:-1] for part in (x, logits, *rest) if part is not None]
     return shapes if input_ids is None else [*shapes, input_ids.shape]
 
 
@@ -74,13 +84,23 @@ def _check_token_shapes(x: Input, routing: Routing) -> None:
 class Runner:
     """Calls one layer of the library, for as long as the MoE that owns it lives."""
 
-    def __init__(self, handle: Any, device: torch.device, info: dict[str, Any], top_k: int) -> None:
+    def __init__(
+        self,
+        handle: Any,
+        device: torch.device,
+        info: dict[str, Any],
+        top_k: int,
+        routed_only: bool = False,
+    ) -> None:
         self.is_trainable = False  # Whether the weights require grad.
         self._handle = handle
         self._device = device
         self._top_k = top_k
         self._hidden = int(info["hidden"])
-        self._shared_experts = int(info["shared_experts"])
+        self._routed_only = routed_only
+        self._shared_experts = info["shared_experts"] + (
+            info["has_shared_expert"] and not routed_only
+        )
         # op_id repeats from run to run, so that torch.compile's cache hits. A graph that can be
         # saved gets the other number, which names no layer of another process.
         self.op_id = next(_op_ids)
@@ -110,23 +130,25 @@ class Runner:
         pairs: tuple[Any, ...] = _NO_PAIRS,
     ) -> Any:
         """A decode step runs this once for each layer, so it is kept flat."""
-        logits, input_ids, ids, weights = routing
-        choices: Any = ids if logits is None else logits
+        logits, input_ids, ids, weights, router_input = routing
+        choices = ids if logits is None else logits
         shape = x.shape
-        if len(shape) > 2 or choices.ndim > 2:
+        if routing is not NO_ROUTING and (len(shape) > 2 or choices is None or choices.ndim > 2):
             _check_token_shapes(x, routing)
         native_x: Any = x
         if not (
             isinstance(x, Tensor)
             and is_dense(x)
-            and choices.is_contiguous()
+            and (choices is None or choices.is_contiguous())
             and (weights is None or weights.is_contiguous())
             and input_ids is None
+            and (router_input is None or is_dense(router_input))
         ):
             self._check_before_copying(x, routing, out, workspace, finalize)
             logits, input_ids, ids, weights = (
-                None if part is None else part.contiguous() for part in routing
+                None if part is None else part.contiguous() for part in routing[:4]
             )
+            router_input = None if router_input is None else dense(router_input)
             native_x = to_native(x)
         if len(shape) > 3 and isinstance(x, Tensor):
             native_x = native_x.flatten(0, -2)
@@ -139,9 +161,12 @@ class Runner:
 
         follow_torch_threads()
         try:
-            _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights, *pairs)
+            # fmt: off
+            _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
+                 router_input, *pairs, self._routed_only)
+            # fmt: on
         except (RuntimeError, BufferError):
-            buffers = {"out": out, "workspace": workspace}
+            buffers = {"out": out, "workspace": workspace, "router_input": router_input}
             check_readable(x=x, routing=choices, weights=weights, input_ids=input_ids, **buffers)
             raise
         return out if finalize else ExpertOutputs(out, *pairs)
@@ -198,11 +223,14 @@ class Runner:
     ) -> Tensor | ExpertOutputs:
         require_type("workspace", workspace, Tensor, optional=True)
         layer = self._unique_id if is_recording() else self.op_id
-        logits, input_ids, ids, weights = routing
+        logits, input_ids, ids, weights, router_input = routing
         if isinstance(x, Tensor) and finalize and out is None and workspace is None:
-            if logits is None:
+            if logits is None and ids is None:
+                return _moe_block(layer, x, router_input, input_ids)
+            if router_input is None and logits is None:
                 return _moe(layer, x, ids, weights, input_ids)
-            if logits.is_floating_point():  # `moe` would take others for packed routes.
+            if router_input is None and logits is not None and logits.is_floating_point():
+                # `moe` would take other logits for packed routes.
                 return _moe(layer, x, logits, None, input_ids)
         out, pairs = self._results(x, ids, out, finalize)
         _moe_into(layer, out, workspace, *pairs, *routing, *to_operands(x))
@@ -228,8 +256,14 @@ def _run_moe(
     *buffers: Any,
 ) -> Tensor:
     if weights is None and routing.is_floating_point():
-        return _runner(layer).run(x, (routing, input_ids, None, None), *buffers)
-    return _runner(layer).run(x, (None, input_ids, routing, weights), *buffers)
+        return _runner(layer).run(x, (routing, input_ids, None, None, None), *buffers)
+    return _runner(layer).run(x, (None, input_ids, routing, weights, None), *buffers)
+
+
+def _run_moe_block(
+    layer: int, x: Tensor, router_input: Tensor | None, input_ids: Tensor | None
+) -> Tensor:
+    return _runner(layer).run(x, (None, input_ids, None, None, router_input))
 
 
 def _run_moe_out(*arguments: Any) -> None:
@@ -239,13 +273,18 @@ def _run_moe_out(*arguments: Any) -> None:
 def _run_moe_into(layer: int, out: Tensor, workspace: Tensor | None, *rest: Any) -> None:
     finalize = rest[0] is None
     pairs = _NO_PAIRS if finalize else rest[:2]
-    _runner(layer).run(from_operands(*rest[6:]), rest[2:6], out, workspace, finalize, pairs)
+    _runner(layer).run(from_operands(*rest[7:]), rest[2:7], out, workspace, finalize, pairs)
 
 
 _moe = define_op(
     "moe(int layer, Tensor x, Tensor routing, Tensor? weights=None, Tensor? input_ids=None) "
     "-> Tensor",
     _run_moe,
+    lambda layer, x, *rest: x.new_empty(x.shape),
+)
+_moe_block = define_op(
+    "_moe_block(int layer, Tensor x, Tensor? router_input, Tensor? input_ids) -> Tensor",
+    _run_moe_block,
     lambda layer, x, *rest: x.new_empty(x.shape),
 )
 define_op(
@@ -258,7 +297,7 @@ define_op(
 _moe_into = define_op(
     "_moe_into(int layer, Tensor(a!) out, Tensor(b!)? workspace, Tensor(c!)? pair_weights, "
     "Tensor(d!)? pair_rows, Tensor? logits, Tensor? input_ids, Tensor? ids, Tensor? weights, "
-    f"{OPERANDS}) -> ()",
+    f"Tensor? router_input, {OPERANDS}) -> ()",
     _run_moe_into,
     lambda *arguments: None,
     written=(1, 3),

@@ -30,7 +30,7 @@ def rows_to_native(tensors: Mapping[str, torch.Tensor] | None) -> dict[str, torc
 
 def borrowed_parts(weights: dict[str, Any], info: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Those of `weights_to_native` that the layer reads in place, by their names as rows."""
-    parts = {}
+    parts: dict[str, torch.Tensor] = {}
     for name, native in weights.items():
         if info.get(f"borrows_{name[:2]}"):
             tensors = native[1:] if isinstance(native, list) else [native]

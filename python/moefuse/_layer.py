@@ -11,13 +11,14 @@ from moefuse import _expert_rows as rows
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import as_int, as_int_or_none, require_type
-from moefuse._call import ExpertOutputs, Routing, Runner
+from moefuse._call import NO_ROUTING, ExpertOutputs, Routing, Runner
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import follow_torch_threads, from_device, lib, to_device
 from moefuse._ops import refuse_recording
 from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor
 from moefuse._router import Router, Routes, router_to_native, routes_to_native
+from moefuse._shared_expert import SharedExpert, shared_to_native
 
 _workspace_size = lib.layer_workspace_size
 
@@ -47,6 +48,7 @@ class MoE:
         w1_bias: torch.Tensor | None = None,
         w2_bias: torch.Tensor | None = None,
         router: Router | None = None,
+        shared: SharedExpert | None = None,
         num_experts: int | None = None,
         expert_offset: int = 0,
         expert_map: Sequence[int] | torch.Tensor | None = None,
@@ -66,6 +68,7 @@ class MoE:
         refuse_recording("building a layer")
         require_type("gate_up", gate_up, str)
         require_type("router", router, Router, optional=True)
+        require_type("shared", shared, SharedExpert, optional=True)
         require_type("weight_on_input", weight_on_input, bool)
         require_type("act_format", act_format, str)
         require_type("allow_requantize", allow_requantize, bool)
@@ -77,10 +80,11 @@ class MoE:
         # Tells the binding whose stream and allocator to use.
         self._anchor = torch.empty(0, dtype=torch.uint8, device=to_device(from_device(device)))
         supplied = rows.rows_to_native(expert_tensors)
-        options = {
+        options: dict[str, Any] = {
             "activation": activation_to_native(activation),
             "gate_up": gate_up,
             "router": None if router is None else router_to_native(router),
+            "shared": None if shared is None else shared_to_native(shared),
             "num_experts": as_int_or_none("num_experts", num_experts),
             "expert_offset": as_int("expert_offset", expert_offset),
             "expert_map": convert.expert_map_to_native(expert_map),
@@ -101,13 +105,21 @@ class MoE:
         self._info = dict(lib.layer_info(self._handle))
         self._device = device
         self._runner = Runner(self._handle, device, self._info, router.top_k if router else 0)
-        self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
+        beside = [router.weight, router.logit_bias] if router else []
+        beside += [shared.gate_weight] if shared else []
+        self._trains_beside = any(each is not None and each.requires_grad for each in beside) or (
+            shared is not None and convert.require_grad(*shared._weights)
+        )
+        self._note_gradients(w1, w2, w1_bias, w2_bias)
         self._activation = activation
         self._router = router
         # The caller's memory that calls read. Rows go by their names.
         is_full = self.local_experts + self.shared_experts == w2.shape[0]
         self._pinned = (rows.borrowed_parts(weights, self._info) if is_full else {}) | supplied
         self._pinned |= convert.pin("router", options["router"])
+        for name, native in (options["shared"] or {}).items():
+            if name == "gate_weight" or self._info["borrows_shared"]:
+                self._pinned |= convert.pin(f"shared {name}", native)
 
         if path := os.environ.get("MOEFUSE_TUNING"):
             try:
@@ -168,53 +180,70 @@ class MoE:
     def __call__(
         self,
         x: torch.Tensor | QuantizedTensor,
-        routing: torch.Tensor | Routes,
+        routing: torch.Tensor | Routes | None = None,
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
         finalize: Literal[True] = True,
         input_ids: torch.Tensor | None = None,
+        router_input: torch.Tensor | None = None,
     ) -> torch.Tensor: ...
 
     @overload
     def __call__(
         self,
         x: torch.Tensor | QuantizedTensor,
-        routing: torch.Tensor | Routes,
+        routing: torch.Tensor | Routes | None = None,
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
         finalize: Literal[False],
         input_ids: torch.Tensor | None = None,
+        router_input: torch.Tensor | None = None,
     ) -> ExpertOutputs: ...
 
     def __call__(
         self,
         x: torch.Tensor | QuantizedTensor,
-        routing: torch.Tensor | Routes,
+        routing: torch.Tensor | Routes | None = None,
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
         finalize: bool = True,
         input_ids: torch.Tensor | None = None,
+        router_input: torch.Tensor | None = None,
     ) -> torch.Tensor | ExpertOutputs:
         """Runs x [..., H] through the layer, on torch's current stream.
 
-        `routing` is logits [..., E] for the layer's router (hash routing adds `input_ids`), or
-        Routes. The result has x's shape and dtype, which is BF16 for quantised x. With `out`,
-        `workspace` and contiguous inputs, nothing is allocated.
+        `routing` is logits [..., E] for the layer's router, or Routes. Without it the router's
+        weight gives the logits, from `router_input` or else from x. Hash routing adds `input_ids`.
+        The result has x's shape and dtype, which is BF16 for quantised x. With `out`, `workspace`
+        and contiguous inputs, nothing is allocated.
         """
         parts: Routing
-        if isinstance(routing, Routes):
-            parts = (None, input_ids, *routes_to_native(routing))
+        if routing is None:
+            is_plain = input_ids is None and router_input is None
+            parts = NO_ROUTING if is_plain else (None, input_ids, None, None, router_input)
+        elif isinstance(routing, Routes):
+            parts = (None, input_ids, *routes_to_native(routing), router_input)
         elif isinstance(routing, torch.Tensor):
-            parts = (routing, input_ids, None, None)
+            parts = (routing, input_ids, None, None, router_input)
         else:
             raise TypeError(f"routing must be logits or Routes, got {type(routing).__name__}")
-        if input_ids is not None or finalize is not True:
+        if input_ids is not None or router_input is not None or finalize is not True:
             require_type("input_ids", input_ids, torch.Tensor, optional=True)
+            require_type("router_input", router_input, torch.Tensor, optional=True)
             require_type("finalize", finalize, bool)
         return self._runner.call(x, parts, out, workspace, finalize)
+
+    def _without_shared(self) -> "MoE":
+        """The same layer, for calls that leave the SharedExpert out."""
+        view = object.__new__(MoE)
+        vars(view).update(vars(self))
+        top_k = self._router.top_k if self._router else 0
+        view._runner = Runner(self._handle, self._device, self._info, top_k, routed_only=True)
+        view._runner.is_trainable = self._runner.is_trainable
+        return view
 
     def workspace_size(self, max_tokens: int, top_k: int | None = None) -> int:
         """The bytes of a uint8 workspace that serves every call of at most `max_tokens` tokens.
@@ -260,7 +289,10 @@ class MoE:
         weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale, sizes)
         follow_torch_threads()
         lib.layer_load_weights(self._anchor, self._handle, weights)
-        self._runner.is_trainable = convert.require_grad(w1, w2, w1_bias, w2_bias)
+        self._note_gradients(w1, w2, w1_bias, w2_bias)
+
+    def _note_gradients(self, *weights: Any) -> None:
+        self._runner.is_trainable = self._trains_beside or convert.require_grad(*weights)
 
     def expert_tensors(self) -> dict[str, torch.Tensor]:
         """uint8 [experts, bytes] tensors whose row e is all that the layer knows of expert e.

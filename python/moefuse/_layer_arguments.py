@@ -62,24 +62,27 @@ def require_grad(*weights: Any) -> bool:
     return any(part.requires_grad for name, each in given for part in tensors_of(each, name))
 
 
-def _check_before_copying(given: dict[str, Weight], sizes: Sequence[int] | None) -> None:
+def _check_before_copying(
+    given: dict[str, Weight], sizes: Sequence[int] | None, is_stack: bool
+) -> None:
     """A layer cannot be tried without its rows, so the shapes are compared here."""
     sizes = sizes or given["w2"].shape
-    if len(sizes) != 3:
-        raise ValueError(f"w2 has shape {list(sizes)}; expected [experts, hidden, intermediate]")
-    experts, hidden, width = sizes
+    if len(sizes) != 2 + is_stack:
+        axes = "experts, " * is_stack + "hidden, intermediate"
+        raise ValueError(f"w2 has shape {list(sizes)}; expected [{axes}]")
+    *experts, hidden, width = sizes
     shapes = {
-        "w1": [[experts, 2 * width, hidden], [experts, width, hidden]],
-        "w1 (up)": [[experts, width, hidden]],
-        "w2": [[experts, hidden, width]],
-        "w1_bias": [[experts, 2 * width], [experts, width]],
-        "w2_bias": [[experts, hidden]],
+        "w1": [[*experts, 2 * width, hidden], [*experts, width, hidden]],
+        "w1 (up)": [[*experts, width, hidden]],
+        "w2": [[*experts, hidden, width]],
+        "w1_bias": [[*experts, 2 * width], [*experts, width]],
+        "w2_bias": [[*experts, hidden]],
     }
     for name, tensor in given.items():
         if list(tensor.shape) not in shapes[name]:
             expected = " or ".join(map(str, shapes[name]))
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
-        check_stack_limits(name, tensor.shape)
+        check_stack_limits(name, tensor.shape if is_stack else torch.Size((1, *tensor.shape)))
         if tensor.device != given["w2"].device:
             raise ValueError(f"{name} is on {tensor.device}, but w2 is on {given['w2'].device}")
         if isinstance(tensor, QuantizedTensor):
@@ -96,10 +99,12 @@ def weights_to_native(
     x_scale: Scale,
     h_scale: Scale,
     sizes: Sequence[int] | None = None,
+    is_stack: bool = True,
 ) -> dict[str, Any]:
     """Keys begin with the matrix that they belong to. Values may be dense copies.
 
-    `sizes` is the shape that w2 must have, if that is settled.
+    `sizes` is the shape that w2 must have, if that is settled. Without `is_stack` the tensors are
+    one expert's, and lack the first axis.
     """
     first, up = split_w1(w1)
     require_type("w1_bias", w1_bias, torch.Tensor, optional=True)
@@ -109,7 +114,7 @@ def weights_to_native(
     for name, part in parts:
         require_own_values(name, part)
     if any(is_costly(part) for _, part in parts):
-        _check_before_copying(given, sizes)
+        _check_before_copying(given, sizes, is_stack)
     return {
         "w1": to_native(first),
         "w1_up": None if up is None else to_native(up),

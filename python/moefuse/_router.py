@@ -23,6 +23,7 @@ from moefuse._ops import define_op, forbid_backward, history_of, is_direct
 from moefuse._torch_internals import is_recording, is_tracing, is_wrapper, register_container
 
 _MAX_RANK = 4  # Of the library's tensors.
+_TENSORS = ("bias", "table", "weight", "logit_bias")
 _ROUTES_PARTS = ("_ids", "_weights", "_history")
 
 
@@ -110,6 +111,8 @@ class Router:
     `bias` [E] affects the choice and not the weight. `n_group` and `topk_group` are deepseek_v3's.
     `scale` multiplies the final weights, and `renormalize` overrides whether they sum to one before
     that. `table` [vocabulary, top_k] gives hash routing the experts of each token id.
+
+    With `weight` [E, K] and an optional `logit_bias` [E], a layer computes the logits itself.
     """
 
     method: str
@@ -121,24 +124,34 @@ class Router:
     scale: float | None = None
     renormalize: bool | None = None
     table: torch.Tensor | None = None
+    weight: torch.Tensor | None = None
+    logit_bias: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         require_type("method", self.method, str)
         require_type("scale", self.scale, numbers.Real, optional=True)
         require_type("renormalize", self.renormalize, bool, optional=True)
-        require_type("bias", self.bias, torch.Tensor, optional=True)
-        require_type("table", self.table, torch.Tensor, optional=True)
-        tensors = (each for each in (self.bias, self.table) if each is not None)
+        for name in _TENSORS:
+            require_type(name, getattr(self, name), torch.Tensor, optional=True)
+        tensors = self._tensors().values()
         if not is_tracing() and not any(map(is_wrapper, tensors)):  # Or else the operator does.
             lib.validate_router(router_to_native(self))
 
+    def _tensors(self) -> dict[str, Any]:
+        return {name: each for name in _TENSORS if (each := getattr(self, name)) is not None}
+
     def to(self, device: torch.device | str | int) -> "Router":
-        """The same router, with its bias and table on `device`."""
-        bias, table = (
-            None if tensor is None else tensor.to(torch.device(device))
-            for tensor in (self.bias, self.table)
-        )
-        return replace(self, bias=bias, table=table)
+        """The same router, with its tensors on `device`."""
+        target = torch.device(device)
+        return replace(self, **{name: each.to(target) for name, each in self._tensors().items()})
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """FP32 [..., E]: x @ weight.T + logit_bias as a layer computes it: nothing narrowed."""
+        require_type("x", x, torch.Tensor)
+        if self.weight is None:
+            raise ValueError("the router has no weight to compute logits with")
+        run = _run_logits if is_direct((x, self.weight, self.logit_bias)) else _logits
+        return run(x, self.weight, self.logit_bias)
 
     def __call__(
         self, logits: torch.Tensor, input_ids: torch.Tensor | None = None, *, packed: bool = False
@@ -200,13 +213,14 @@ class Router:
 
 def router_to_native(router: Router) -> list[Any]:
     """What the binding's to_router() reads. It may hold dense copies, so keep it alive."""
-    bias, table = router.bias, router.table
-    require_own_values("bias", bias)
-    require_own_values("table", table)
-    if bias is not None and is_costly(bias):
-        raise ValueError(
-            f"bias has shape {list(bias.shape)}; it must have one value for each expert"
-        )
+    bias, table, weight = router.bias, router.table, router.weight
+    for name, tensor in router._tensors().items():
+        require_own_values(name, tensor)
+        if name != "table" and is_costly(tensor):
+            entry = "contiguous row" if name == "weight" else "value"
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; it must have one {entry} for each expert"
+            )
     if table is not None and is_costly(table):
         with trial_without_rows("table", table.shape):
             replace(router, table=without_rows("table", table))
@@ -219,6 +233,8 @@ def router_to_native(router: Router) -> list[Any]:
         None if router.scale is None else float(router.scale),
         router.renormalize,
         dense_or_none(table),
+        None if weight is None else dense(weight),
+        dense_or_none(router.logit_bias),
     ]
 
 
@@ -265,4 +281,25 @@ _route = define_op(
     "int? topk_group, float? scale, bool? renormalize, Tensor? table) -> (Tensor, Tensor)",
     _run_route,
     _fake_route,
+)
+
+
+def _fake_logits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
+
+
+def _run_logits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    check_readable(x=x)
+    if is_costly(x):
+        with trial_without_rows("x", x.shape):
+            _run_logits(without_rows("x", x), weight, bias)
+    fields = router_to_native(Router("topk", 1, weight=weight, logit_bias=bias))
+    out = _fake_logits(x, weight, bias)
+    follow_torch_threads()
+    lib.compute_router_logits(out, fields, dense(x))
+    return out
+
+
+_logits = define_op(
+    "_router_logits(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _run_logits, _fake_logits
 )

@@ -10,8 +10,11 @@
 #include <vector>
 
 #include "formats/activation.h"
+#include "formats/logits.h"
 #include "formats/matrix.h"
 #include "formats/route_table.h"
+#include "formats/routing.h"
+#include "formats/shared_rows.h"
 #include "moefuse/options.h"
 #include "moefuse/tactic.h"
 #include "moefuse/tensor.h"
@@ -76,8 +79,22 @@ struct Binding {
 
 struct PassShape {
   int tokens = 0;
-  int top_k = 0;       // Without the shared experts.
+  int top_k = 0;       // Without the shared experts, so 0 for a SharedExpert's back end.
   int chunk_size = 0;  // Cap on Tactic::tile_tokens, or 0 for none.
+};
+
+class Backend;
+struct Pass;
+
+// A SharedExpert's part of a pass. Its back end has one expert, and is of the layer's kind.
+struct SharedPass {
+  const Backend* backend = nullptr;  // Null: the pass has no such part.
+  LogitsJob gate;
+  SharedRows results;  // A back end that finalizes need not write them.
+  std::byte* workspace = nullptr;
+
+  // The same as a pass of its own back end.
+  [[nodiscard]] Pass pass(const Pass& layer) const;
 };
 
 // One slice of a call: at least one token, and fewer than 2^31 pairs.
@@ -95,6 +112,11 @@ struct Pass {
 
   std::byte* workspace = nullptr;  // Aligned to 256. Its contents on entry are arbitrary.
   Stream stream = nullptr;
+
+  // These two come first, unless they are empty. The second writes what `routes` points to.
+  LogitsJob logits;
+  RoutingJob routing;
+  SharedPass shared;
 };
 
 class Backend {
@@ -134,5 +156,15 @@ class Backend {
   // Allocates nothing and, on a GPU, only enqueues. Safe to call from several threads at once.
   virtual void run(const Pass& pass) const = 0;
 };
+
+inline Pass SharedPass::pass(const Pass& layer) const {
+  return {.x = layer.x,
+          .routes = {.num_experts = 1, .shared_experts = 1},
+          .tactic = backend->default_tactic({layer.x.rows, 0}),
+          .out = results.rows,
+          .finalize = false,
+          .workspace = workspace,
+          .stream = layer.stream};
+}
 
 }  // namespace moefuse

@@ -4,6 +4,7 @@
 
 #include "binding/quantize.h"
 #include "binding/router.h"
+#include "layer/checks.h"
 
 namespace moefuse::binding {
 namespace {
@@ -40,6 +41,21 @@ Weights to_weights(const Record& record) {
 
 namespace {
 
+SharedExpert to_shared(const Record& record) {
+  SharedExpert shared{.weights = to_weights(record),
+                      .gate_weight = to_view(record["gate_weight"], "gate_weight")};
+  if (record["activation"] != nullptr) {
+    shared.activation = to_activation(field<Record>(record, "activation"));
+  }
+  if (const auto name = to_optional<std::string>(record["gate_up"])) {
+    shared.gate_up = parse_gate_up(*name);
+  }
+  if (const auto name = to_optional<std::string>(record["act_format"])) {
+    shared.act_format = parse_act_format(*name);
+  }
+  return shared;
+}
+
 LayerOptions to_options(const Record& record) {
   LayerOptions options{
       .activation = to_activation(field<Record>(record, "activation")),
@@ -60,6 +76,7 @@ LayerOptions to_options(const Record& record) {
   if (record["router"] != nullptr) {
     options.router = to_router(field<ffi::Array<ffi::Any>>(record, "router"));
   }
+  if (record["shared"] != nullptr) options.shared = to_shared(field<Record>(record, "shared"));
   for (const auto& entry : field<ffi::Array<ffi::Array<int>>>(record, "chunk_table")) {
     options.chunk_table.push_back({entry[0], entry[1]});
   }
@@ -98,6 +115,8 @@ Record layer_info(Handle handle) {
           {"w1_format", std::string(name_of(info.w1_format))},
           {"w2_format", std::string(name_of(info.w2_format))},
           {"act_format", std::string(name_of(info.act_format))},
+          {"has_shared_expert", info.has_shared_expert},
+          {"borrows_shared", layer.borrows_shared_weights()},
           {"borrows_w1", layer.borrows_weights(1)},
           {"borrows_w2", layer.borrows_weights(2)}};
 }
@@ -105,15 +124,18 @@ Record layer_info(Handle handle) {
 // Leaves it to run() to name what is wrong with the call.
 std::size_t workspace_size_of(const MoE& layer, const Call& call) {
   const bool routed = call.routes.ids.rank > 0;
-  const TensorView& rows = routed ? call.routes.ids : call.logits;
-  if (rows.rank == 0 || (routed && (rows.shape[1] < 1 || rows.shape[1] > kMaxTopK))) return 0;
-  return layer.workspace_size(rows.shape[0],
+  const TensorView& rows = routed                  ? call.routes.ids
+                           : call.logits.present() ? call.logits
+                                                   : call.x.data;
+  if (rows.rank <= 0 || (routed && (rows.shape[1] < 1 || rows.shape[1] > kMaxTopK))) return 0;
+  return layer.workspace_size(row_count(rows),
                               routed ? std::optional<int>(rows.shape[1]) : std::nullopt);
 }
 
 void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                ffi::AnyView logits, ffi::AnyView input_ids, ffi::AnyView ids, ffi::AnyView weights,
-               ffi::AnyView pair_weights, ffi::AnyView pair_rows) {
+               ffi::AnyView router_input, ffi::AnyView pair_weights, ffi::AnyView pair_rows,
+               bool routed_only) {
   const MoE& layer = layer_of(handle);
   Call call{.x = to_quantized(x, "x"),
             .logits = to_rows(logits, "logits"),
@@ -123,7 +145,9 @@ void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::Any
             .workspace = to_view(workspace, "workspace"),
             .stream = current_stream(layer.info().device),
             .pair_weights = to_view(pair_weights, "pair_weights"),
-            .pair_rows = to_view(pair_rows, "pair_rows")};
+            .pair_rows = to_view(pair_rows, "pair_rows"),
+            .router_input = to_rows(router_input, "router_input"),
+            .routed_only = routed_only};
   ffi::Tensor scratch;
   if (workspace == nullptr) {
     scratch = torch_bytes(workspace_size_of(layer, call), layer.info().device);

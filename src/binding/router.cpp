@@ -22,7 +22,9 @@ Router to_router(const ffi::Array<ffi::Any>& fields) {
   Router router{.method = parse_routing_method(fields[0].cast<std::string>()),
                 .top_k = to_count(fields[1], "top_k"),
                 .bias = to_view(fields[2], "bias"),
-                .table = to_view(fields[7], "table")};
+                .table = to_view(fields[7], "table"),
+                .weight = to_view(fields[8], "the router's weight"),
+                .logit_bias = to_view(fields[9], "logit_bias")};
   if (fields[3] != nullptr) router.n_group = to_count(fields[3], "n_group");
   if (router.n_group > 1 && fields[4] == nullptr) {
     throw ValueError(message("n_group is ", router.n_group, ", but topk_group is missing"));
@@ -42,6 +44,12 @@ void route_logits(ffi::AnyView logits, const ffi::Array<ffi::Any>& fields, ffi::
         current_stream(rows.device), to_view(input_ids, "input_ids"));
 }
 
+void compute_router_logits(ffi::AnyView out, const ffi::Array<ffi::Any>& fields, ffi::AnyView x) {
+  const TensorView logits = to_rows(out, "out");
+  router_logits(to_router(fields), to_rows(x, "x"), logits, current_stream(logits.device));
+}
+
+MOEFUSE_EXPORT(compute_router_logits)
 MOEFUSE_EXPORT(validate_router)
 MOEFUSE_EXPORT(route_logits)
 

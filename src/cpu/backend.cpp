@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backend/arena.h"
+#include "backend/host_routing.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
 #include "cpu/packing.h"
@@ -135,6 +136,7 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
+    run_preludes(pass);
     Arena arena(pass.workspace);
     Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
     if (!pass.finalize) scratch.y = {static_cast<std::byte*>(pass.out), 2UL * spec_.hidden};
@@ -261,12 +263,17 @@ class CpuBackend final : public Backend {
     for (int first = 0; first < spec_.hidden; first += kCombineColumns) {
       const auto sums = std::span(buffer).first(std::min(kCombineColumns, spec_.hidden - first));
       std::ranges::fill(sums, 0.0F);
+      const auto add = [&](float weight, const void* row) {
+        const auto* values = static_cast<const std::uint16_t*>(row) + first;
+        for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += weight * decode_bf16(values[i]);
+      };
       for (int slot = 0; slot < routes.slots(); ++slot) {
         if (routes.local_expert(token, slot) < 0) continue;
-        const float weight = spec_.weight_on_input ? 1.0F : routes.weight(token, slot);
-        const auto* row =
-            static_cast<const std::uint16_t*>(y[token * routes.slots() + slot]) + first;
-        for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += weight * decode_bf16(row[i]);
+        add(spec_.weight_on_input ? 1.0F : routes.weight(token, slot),
+            y[token * routes.slots() + slot]);
+      }
+      if (const SharedRows& shared = pass.shared.results; shared.rows != nullptr) {
+        add(shared.weight(token), shared.rows + token * spec_.hidden);
       }
       write_values(sums, pass.out, pass.out_dtype, token * spec_.hidden + first);
     }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cuda/gemm/gemv/family.h"
 #include "cuda/gemm/mma/family.h"
 #include "cuda/gemm/wgmma/family.h"
 
@@ -22,6 +23,7 @@ int Problem::expected_tiles(const PassShape& shape, int tile_tokens) const {
 Planner::Planner(const Problem& problem, bool hopper) {
   if (hopper) families_.push_back(wgmma::make_family(problem));
   families_.push_back(mma::make_family(problem));
+  if (hopper) families_.push_back(gemv::make_family(problem));
 
   // Families add in different orders, so such a layer keeps the one that suits long prompts.
   if (problem.spec.batch_invariant) {

@@ -50,9 +50,10 @@ void check_host_range(std::string_view name, const TensorView& ids, int shift, s
 int check_routes(const LayerState& layer, const Call& call, int tokens) {
   const auto& [ids, weights] = call.routes;
   const Device device = layer.spec.device;
-  if (call.logits.present() || call.input_ids.present()) {
+  if (call.logits.present() || call.input_ids.present() || call.router_input.present()) {
     throw ValueError(
-        "routes are given together with logits or input_ids; give one kind of routing");
+        "routes are given together with logits or input_ids or router_input; give one kind of "
+        "routing");
   }
   if (weights.present()) {
     check_tensor("routes.ids", ids, device, {DType::kInt32, DType::kInt64});
@@ -71,15 +72,42 @@ int check_routes(const LayerState& layer, const Call& call, int tokens) {
   return static_cast<int>(top_k);
 }
 
+const TensorView& router_input(const Call& call) {
+  return call.router_input.present() ? call.router_input : call.x.data;
+}
+
+// For a call that brings neither logits nor routes.
+void check_own_logits(const LayerState& layer, const Call& call, int tokens) {
+  if (layer.logits.experts == 0) {
+    throw ValueError(
+        "routing is missing; pass logits or Routes, or build the layer with a router that has a "
+        "weight");
+  }
+  const bool is_given = call.router_input.present();
+  if (!is_given && call.x.format != Format::kBf16) {
+    throw ValueError("x is quantised, which could change its routes; pass router_input too");
+  }
+  const std::string_view name = is_given ? "router_input" : "x";
+  check_router_input(name, router_input(call), layer.logits, layer.spec.device);
+  check_rows(name, router_input(call), tokens, layer.logits.depth);
+}
+
 // Returns top_k.
 int check_logits(const LayerState& layer, const Call& call, int tokens) {
+  const Device device = layer.spec.device;
+  if (!call.logits.present()) check_own_logits(layer, call, tokens);
   if (!layer.router) {
     throw ValueError(
         "the layer has no router, so it cannot take logits; give it one, or pass Routes");
   }
-  const Device device = layer.spec.device;
-  check_tensor("logits", call.logits, device, {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
-  check_rows("logits", call.logits, tokens, layer.spec.num_experts);
+  if (call.logits.present()) {
+    if (call.router_input.present()) {
+      throw ValueError("logits are given together with router_input; give one kind of routing");
+    }
+    check_tensor("logits", call.logits, device,
+                 {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+    check_rows("logits", call.logits, tokens, layer.spec.num_experts);
+  }
   if (layer.router->table != nullptr) {
     check_tensor("input_ids", call.input_ids, device, {DType::kInt32, DType::kInt64});
     check_count("input_ids", call.input_ids, tokens);
@@ -128,7 +156,7 @@ void check_no_overlap(const Call& call) {
     const TensorView& tensor;
   };
   constexpr std::size_t kWritten = 4;  // These come first.
-  const std::array<Named, 11> tensors = {{{"out", call.out},
+  const std::array<Named, 12> tensors = {{{"out", call.out},
                                           {"workspace", call.workspace},
                                           {"pair_weights", call.pair_weights},
                                           {"pair_rows", call.pair_rows},
@@ -136,11 +164,13 @@ void check_no_overlap(const Call& call) {
                                           {"x.scale", call.x.scale},
                                           {"x.tensor_scale", call.x.tensor_scale},
                                           {"logits", call.logits},
+                                          {"router_input", call.router_input},
                                           {"input_ids", call.input_ids},
                                           {"routes.ids", call.routes.ids},
                                           {"routes.weights", call.routes.weights}}};
   for (std::size_t one = 0; one < kWritten; ++one) {
     for (std::size_t other = one + 1; other < tensors.size(); ++other) {
+      if (!tensors[one].tensor.present() || !tensors[other].tensor.present()) continue;
       check_disjoint(tensors[one].name, tensors[one].tensor, tensors[other].name,
                      tensors[other].tensor);
     }
@@ -154,30 +184,52 @@ T* element_at(const TensorView& tensor, std::int64_t index) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + index * size_of(tensor.dtype));
 }
 
-// The caller's routes for tokens [first, first + shape.tokens), or the router's.
-RouteTable route_pass(const LayerState& layer, const Call& call, std::int64_t first,
-                      const PassShape& shape, const WorkspaceLayout& workspace) {
-  RouteTable table = layer.placement;
-  table.top_k = shape.top_k;
+// A job for the tokens of `pass`, which start at row `first` of `input`.
+LogitsJob job_for(LogitsJob job, const TensorView& input, std::int64_t first, const Pass& pass,
+                  float* logits) {
+  job.tokens = pass.x.rows;
+  job.input = element_at(input, first * job.depth);
+  job.input_dtype = input.dtype;
+  job.logits = logits;
+  return job;
+}
+
+// Gives the pass from token `first` the caller's routes, or the jobs that make them.
+void route_pass(const LayerState& layer, const Call& call, std::int64_t first,
+                const WorkspaceLayout& workspace, Pass& pass) {
+  RouteTable& table = pass.routes;
   if (call.routes.ids.present() || !layer.router) {
-    table.ids = element_at(call.routes.ids, first * shape.top_k);
+    table.ids = element_at(call.routes.ids, first * table.top_k);
     table.id_dtype = call.routes.ids.dtype;
-    table.weights = element_at(call.routes.weights, first * shape.top_k);
+    table.weights = element_at(call.routes.weights, first * table.top_k);
     table.weight_dtype = call.routes.weights.dtype;
-    return table;
+    return;
   }
-  run_routing({.rule = *layer.router,
-               .tokens = shape.tokens,
-               .logits = element_at(call.logits, first * layer.spec.num_experts),
-               .logit_dtype = call.logits.dtype,
-               .input_ids = element_at(call.input_ids, first),
-               .input_id_dtype = call.input_ids.dtype,
-               .ids = workspace.ids,
-               .weights = workspace.weights},
-              layer.spec.device, call.stream);
+  pass.routing = {.rule = *layer.router,
+                  .tokens = pass.x.rows,
+                  .logits = element_at(call.logits, first * layer.spec.num_experts),
+                  .logit_dtype = call.logits.dtype,
+                  .input_ids = element_at(call.input_ids, first),
+                  .input_id_dtype = call.input_ids.dtype,
+                  .ids = workspace.ids,
+                  .weights = workspace.weights};
+  if (!call.logits.present()) {
+    pass.logits = job_for(layer.logits, router_input(call), first, pass, workspace.logits);
+    pass.routing.logits = workspace.logits;
+    pass.routing.logit_dtype = DType::kFloat32;
+  }
   table.ids = workspace.ids;
   table.weights = workspace.weights;
-  return table;
+}
+
+// `rows` takes the results.
+SharedPass shared_pass(const SharedState& shared, const Call& call, std::int64_t first,
+                       const WorkspaceLayout& workspace, const Pass& pass, std::uint16_t* rows) {
+  const bool is_gated = shared.gate().experts > 0;
+  return {&shared.backend(),
+          job_for(shared.gate(), call.x.data, first, pass, workspace.gate_logits),
+          {rows, is_gated ? workspace.gate_logits : nullptr},
+          workspace.shared_backend};
 }
 
 void write_pairs(const PairList& list, [[maybe_unused]] Device device,
@@ -185,7 +237,7 @@ void write_pairs(const PairList& list, [[maybe_unused]] Device device,
 #ifdef MOEFUSE_WITH_CUDA
   if (device.type == DeviceType::kCuda) return cuda::list_pairs(list, device.index, stream);
 #endif
-  for (int pair = 0; pair < list.pairs; ++pair) list.write(pair);
+  for (int entry = 0; entry < list.tokens * list.slots(); ++entry) list.write(entry);
 }
 
 }  // namespace
@@ -206,7 +258,10 @@ void MoE::run(const Call& call) const {
   const int top_k =
       is_routed ? check_routes(layer, call, tokens) : check_logits(layer, call, tokens);
   const int slots = top_k + spec.shared_experts;
-  check_outputs(layer, call, tokens, slots);
+  const SharedState* shared = layer.shared && !call.routed_only ? &*layer.shared : nullptr;
+  if (shared != nullptr) shared->check_input(call.x);
+  const int all_slots = slots + (shared == nullptr ? 0 : 1);
+  check_outputs(layer, call, tokens, all_slots);
   check_workspace(layer, call, tokens, top_k);
   check_no_overlap(call);
   if (layer.expert_map != nullptr) {
@@ -226,22 +281,34 @@ void MoE::run(const Call& call) const {
     const bool is_full = first + full.tokens <= tokens;
     const PassShape& shape = is_full ? full : rest;
     const std::int64_t first_row = finalize ? first : first * slots;
-    const RouteTable routes = route_pass(layer, call, first, shape, workspace);
-    layer.backend.run({.x = token_slice(x, static_cast<int>(first), shape.tokens),
-                       .routes = routes,
-                       .tactic = is_full ? full_tactic : rest_tactic,
-                       .out = element_at(call.out, first_row * spec.hidden),
-                       .out_dtype = call.out.dtype,
-                       .finalize = finalize,
-                       .workspace = workspace.backend,
-                       .stream = call.stream});
+    // The shared expert's rows follow those of all the pairs.
+    const std::int64_t first_shared_row = std::int64_t{tokens} * slots + first;
+    Pass pass{.x = token_slice(x, static_cast<int>(first), shape.tokens),
+              .routes = layer.placement,
+              .tactic = is_full ? full_tactic : rest_tactic,
+              .out = element_at(call.out, first_row * spec.hidden),
+              .out_dtype = call.out.dtype,
+              .finalize = finalize,
+              .workspace = workspace.backend,
+              .stream = call.stream};
+    pass.routes.top_k = top_k;
+    route_pass(layer, call, first, workspace, pass);
+    if (shared != nullptr) {
+      pass.shared = shared_pass(
+          *shared, call, first, workspace, pass,
+          finalize ? workspace.shared_rows
+                   : element_at<std::uint16_t>(call.out, first_shared_row * spec.hidden));
+    }
+    layer.backend.run(pass);
     if (finalize) continue;
-    write_pairs({.routes = routes,
-                 .pairs = shape.tokens * slots,
+    write_pairs({.routes = pass.routes,
+                 .shared = pass.shared.results,
+                 .tokens = shape.tokens,
                  .first_row = static_cast<int>(first_row),
+                 .first_shared_row = static_cast<int>(first_shared_row),
                  .unit_weights = spec.weight_on_input,
-                 .weights = element_at<float>(call.pair_weights, first_row),
-                 .rows = element_at<std::int32_t>(call.pair_rows, first_row)},
+                 .weights = element_at<float>(call.pair_weights, first * all_slots),
+                 .rows = element_at<std::int32_t>(call.pair_rows, first * all_slots)},
                 spec.device, call.stream);
   }
 }

@@ -22,13 +22,15 @@ auto* find_tensor(Tensors& tensors, std::string_view name) {
 
 }  // namespace
 
-ExpertRows::ExpertRows(const Weights& weights, const LayerOptions& options, Stream stream)
+ExpertRows::ExpertRows(const Weights& weights, const LayerOptions& options, Stream stream,
+                       bool is_shared)
     : gate_up_(options.gate_up), layout_(weights) {
   const Device device = weights.w1.data.device;
   const std::string backend = choose_backend(options.backend, device);
   const ActFormat act_format = resolve_act_format(options.act_format, weights, device);
   shapes_ = expert_weights(weights, options.activation.kind, gate_up_, act_format, stream);
   spec_ = layer_spec(options, shapes_, act_format, device);
+  if (is_shared) std::swap(spec_.routed_experts, spec_.shared_experts);
   params_ = activation_params(options.activation, spec_.stored_experts());
   backend_ = make_backend(backend, spec_, shapes_);
   create_tensors(weights, options.expert_tensors, stream);

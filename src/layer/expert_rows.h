@@ -17,8 +17,10 @@ namespace moefuse {
 
 class ExpertRows {
  public:
-  // Validates the weights and options, and fills the rows. Waits for `stream`.
-  ExpertRows(const Weights& weights, const LayerOptions& options, Stream stream);
+  // Validates the weights and options, and fills the rows. Waits for `stream`. With `is_shared`,
+  // the one expert serves every token, and no route names it.
+  ExpertRows(const Weights& weights, const LayerOptions& options, Stream stream,
+             bool is_shared = false);
 
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
   [[nodiscard]] const Backend& backend() const { return *backend_; }

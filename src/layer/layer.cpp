@@ -12,7 +12,12 @@ namespace moefuse {
 
 LayerState::LayerState(const Weights& weights, const LayerOptions& options, Stream stream)
     : experts(weights, options, stream) {
-  if (options.router) router = routing_rule(*options.router, spec.num_experts, spec.device);
+  if (const std::optional<Router>& given = options.router) {
+    router = routing_rule(*given, spec.num_experts, spec.device);
+    logits = logits_job(kWeightName, given->weight, given->logit_bias, spec.device);
+    logits.batch_invariant = spec.batch_invariant;
+  }
+  if (options.shared) shared.emplace(*options.shared, options, experts, stream);
   if (!options.expert_map.empty()) {
     expert_map = upload(options.expert_map, spec.allocate, spec.device, stream);
   }
@@ -21,7 +26,8 @@ LayerState::LayerState(const Weights& weights, const LayerOptions& options, Stre
                .shared_experts = spec.shared_experts,
                .expert_offset = options.expert_offset,
                .expert_map = expert_map.get()};
-  planner = std::make_unique<Planner>(backend, options);
+  planner = std::make_unique<Planner>(
+      backend, options, Extras{logits.experts, spec.hidden, shared ? &shared->backend() : nullptr});
   info = {.device = spec.device,
           .backend = std::string(backend.name()),
           .hidden = spec.hidden,
@@ -31,7 +37,8 @@ LayerState::LayerState(const Weights& weights, const LayerOptions& options, Stre
           .shared_experts = spec.shared_experts,
           .w1_format = weights.w1.format,
           .w2_format = weights.w2.format,
-          .act_format = spec.act_format};
+          .act_format = spec.act_format,
+          .has_shared_expert = shared.has_value()};
 }
 
 MoE::MoE(const Weights& weights, const LayerOptions& options, Stream stream) {
@@ -49,6 +56,11 @@ const LayerInfo& MoE::info() const { return state_->info; }
 bool MoE::borrows_weights(int gemm) const {
   if (gemm != 1 && gemm != 2) throw ValueError(message("gemm is ", gemm, "; it must be 1 or 2"));
   return state_->backend.borrows_weights(gemm);
+}
+
+bool MoE::borrows_shared_weights() const {
+  const std::optional<SharedState>& shared = state_->shared;
+  return shared && (shared->backend().borrows_weights(1) || shared->backend().borrows_weights(2));
 }
 
 void MoE::load_weights(const Weights& weights, Stream stream) {

@@ -10,7 +10,7 @@
 namespace moefuse {
 namespace {
 
-constexpr std::array<std::string_view, 3> kKernelNames = {"host", "mma", "wgmma"};
+constexpr std::array<std::string_view, 4> kKernelNames = {"host", "mma", "wgmma", "gemv"};
 
 constexpr int kIntMax = std::numeric_limits<int>::max();
 
@@ -46,8 +46,9 @@ Kernel parse_kernel(std::string_view name) {
   return static_cast<Kernel>(find_name("kernel", name, kKernelNames));
 }
 
-Planner::Planner(const Backend& backend, const LayerOptions& options)
+Planner::Planner(const Backend& backend, const LayerOptions& options, const Extras& extras)
     : backend_(backend),
+      extras_(extras),
       has_router_(options.router.has_value()),
       shared_experts_(options.shared_experts),
       chunk_table_(options.chunk_table) {
@@ -63,12 +64,25 @@ Planner::Planner(const Backend& backend, const LayerOptions& options)
   }
 }
 
-std::size_t Planner::route_bytes(int tokens, int top_k) const {
-  return has_router_ ? round_up(sizeof(float) * tokens * top_k, kAlignment) : 0;
+// The routed back end's share comes last, and is not taken: a call asks for its size only once.
+WorkspaceLayout Planner::cut(Arena& arena, int tokens, int top_k) const {
+  const std::size_t rows = tokens;
+  const std::size_t routes = has_router_ ? rows * top_k : 0;
+  WorkspaceLayout layout{arena.take<std::int32_t>(routes), arena.take<float>(routes),
+                         arena.take<float>(rows * extras_.logits)};
+  if (extras_.shared != nullptr) {
+    layout.gate_logits = arena.take<float>(rows);
+    layout.shared_rows = arena.take<std::uint16_t>(rows * extras_.hidden);
+    layout.shared_backend = arena.take<std::byte>(extras_.shared->workspace_size(tokens, 0));
+  }
+  layout.backend = arena.take<std::byte>(0);
+  return layout;
 }
 
 std::size_t Planner::pass_bytes(int tokens, int top_k) const {
-  return kAlignment + 2 * route_bytes(tokens, top_k) + backend_.workspace_size(tokens, top_k);
+  Arena arena;
+  cut(arena, tokens, top_k);
+  return kAlignment + arena.size() + backend_.workspace_size(tokens, top_k);
 }
 
 int Planner::default_slice(int top_k) const {
@@ -113,11 +127,8 @@ std::size_t Planner::workspace_size(std::int64_t max_tokens, int top_k) const {
 
 WorkspaceLayout Planner::lay_out(void* workspace, const PassShape& first) const {
   const auto address = reinterpret_cast<std::uintptr_t>(workspace);
-  std::byte* base = static_cast<std::byte*>(workspace) + (round_up(address, kAlignment) - address);
-  const std::size_t routes = route_bytes(first.tokens, first.top_k);
-  return {.ids = reinterpret_cast<std::int32_t*>(base),
-          .weights = reinterpret_cast<float*>(base + routes),
-          .backend = base + 2 * routes};
+  Arena arena(static_cast<std::byte*>(workspace) + (round_up(address, kAlignment) - address));
+  return cut(arena, first.tokens, first.top_k);
 }
 
 bool Planner::is_candidate(const Tactic& tactic, const PassShape& shape) const {

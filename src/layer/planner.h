@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "backend/arena.h"
 #include "backend/backend.h"
 #include "moefuse/layer.h"
 
@@ -19,7 +20,20 @@ namespace moefuse {
 struct WorkspaceLayout {
   std::int32_t* ids = nullptr;  // The router's results, if the layer has one.
   float* weights = nullptr;
+  float* logits = nullptr;  // If the router has a weight.
   std::byte* backend = nullptr;
+
+  // If the layer has a SharedExpert.
+  float* gate_logits = nullptr;
+  std::uint16_t* shared_rows = nullptr;
+  std::byte* shared_backend = nullptr;
+};
+
+// What a layer has beside its routed experts.
+struct Extras {
+  int logits = 0;  // That the layer computes for each token.
+  int hidden = 0;
+  const Backend* shared = nullptr;
 };
 
 // Works from shapes alone. Thread-safe.
@@ -27,7 +41,7 @@ class Planner {
  public:
   static constexpr std::size_t kDefaultWorkspaceLimit = 4'000'000'000;
 
-  Planner(const Backend& backend, const LayerOptions& options);
+  Planner(const Backend& backend, const LayerOptions& options, const Extras& extras = {});
 
   // The first pass of a call. Later passes are alike, but for a shorter last one.
   [[nodiscard]] PassShape first_pass(std::int64_t tokens, int top_k) const;
@@ -54,11 +68,12 @@ class Planner {
     int fewest_tokens;  // It serves passes of [fewest_tokens, result.tokens] tokens.
   };
 
-  [[nodiscard]] std::size_t route_bytes(int tokens, int top_k) const;
+  WorkspaceLayout cut(Arena& arena, int tokens, int top_k) const;
   [[nodiscard]] std::size_t pass_bytes(int tokens, int top_k) const;
   [[nodiscard]] int default_slice(int top_k) const;
 
   const Backend& backend_;
+  Extras extras_;
   bool has_router_;
   int shared_experts_;
   std::vector<ChunkEntry> chunk_table_;

@@ -5,12 +5,17 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/route.h"
+#include "backend/host_routing.h"
+#include "cuda/routing/logits.h"
 #include "cuda/routing/route.h"
 #include "layer/checks.h"
 
 namespace moefuse {
 namespace {
+
+constexpr std::size_t kRowAlignment = 16;
+constexpr std::int64_t kMaxTokens = std::numeric_limits<int>::max() - 1024;  // Room to round up.
+constexpr std::int64_t kMaxDepth = 1 << 24;
 
 // What the weights sum to, and whether Router::renormalize may change it.
 enum class Sum : std::uint8_t { kFree, kOne, kAlwaysFree, kAlwaysOne };
@@ -53,6 +58,10 @@ bool sums_to_one(const MethodInfo& info) {
   return info.sum == Sum::kOne || info.sum == Sum::kAlwaysOne;
 }
 
+void check_floats(std::string_view name, const TensorView& tensor, Device device) {
+  check_tensor(name, tensor, device, {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+}
+
 void check_range(std::string_view name, std::int64_t value, std::int64_t low, std::int64_t high) {
   if (value < low || value > high) {
     throw ValueError(message(name, " is ", value, "; expected ", low, " to ", high));
@@ -85,10 +94,7 @@ void check_group_size(const Router& router, int num_experts) {
 }
 
 void check_router_tensors(const Router& router, Device bias_device, Device table_device) {
-  if (router.bias.present()) {
-    check_tensor("bias", router.bias, bias_device,
-                 {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
-  }
+  if (router.bias.present()) check_floats("bias", router.bias, bias_device);
   if (router.method == RoutingMethod::kHash) {
     check_tensor("table", router.table, table_device, {DType::kInt32, DType::kInt64});
     check_shape("table", router.table, {row_count(router.table), router.top_k});
@@ -143,6 +149,7 @@ void validate(const Router& router) {
     throw ValueError(message("table was given, but only hash routing reads it, not ", info.name));
   }
   check_router_tensors(router, router.bias.device, router.table.device);
+  logits_job(kWeightName, router.weight, router.logit_bias, router.weight.device);
 }
 
 RoutingRule routing_rule(const Router& router, int num_experts, Device device) {
@@ -155,6 +162,9 @@ RoutingRule routing_rule(const Router& router, int num_experts, Device device) {
   if (router.n_group > 1) check_group_size(router, num_experts);
   check_router_tensors(router, device, device);
   if (router.bias.present()) check_shape("bias", router.bias, {num_experts});
+  if (router.weight.present()) {
+    check_shape(kWeightName, router.weight, {num_experts, router.weight.shape[1]});
+  }
 
   const MethodInfo& info = method_info(router.method);
   if (router.table.present() && router.table.shape[0] == 0) {
@@ -177,20 +187,71 @@ RoutingRule routing_rule(const Router& router, int num_experts, Device device) {
           .vocabulary = router.table.shape[0]};
 }
 
-void run_routing(const RoutingJob& job, Device device, [[maybe_unused]] Stream stream) {
+LogitsJob logits_job(std::string_view name, const TensorView& weight, const TensorView& bias,
+                     Device device) {
+  if (!weight.present()) {
+    if (bias.present()) throw ValueError(message("logit_bias was given, but ", name, " was not"));
+    return {};
+  }
+  check_floats(name, weight, device);
+  const auto [experts, depth] = std::pair{weight.shape[0], weight.shape[1]};
+  if (weight.rank != 2 || experts < 1 || experts > kMaxRouterExperts || depth < 1 ||
+      depth > kMaxDepth || depth % 16 != 0) {
+    throw ValueError(message(name, " has shape ", shape_text(shape_of(weight)), "; expected 1 to ",
+                             kMaxRouterExperts, " rows of a multiple of 16 values"));
+  }
+  check_aligned(name, weight, kRowAlignment);
+  if (bias.present()) {
+    check_floats("logit_bias", bias, device);
+    check_shape("logit_bias", bias, {experts});
+  }
+  return {static_cast<int>(experts),
+          static_cast<int>(depth),
+          weight.data,
+          weight.dtype,
+          bias.data,
+          bias.dtype};
+}
+
+void check_router_input(std::string_view name, const TensorView& input, const LogitsJob& job,
+                        Device device) {
+  check_floats(name, input, device);
+  if (input.rank == 0 || last_dimension(input) != job.depth) {
+    throw ValueError(message(name, " has rows of ", last_dimension(input),
+                             " elements, but the router's weight has rows of ", job.depth));
+  }
+  check_aligned(name, input, kRowAlignment);
+}
+
+void router_logits(const Router& router, const TensorView& input, const TensorView& out,
+                   [[maybe_unused]] Stream stream) {
+  if (!router.weight.present()) throw ValueError("the router has no weight to compute logits with");
+  const Device device = router.weight.device;
+  LogitsJob job = logits_job(kWeightName, router.weight, router.logit_bias, device);
+  check_router_input("x", input, job, device);
+  check_range("the number of rows of x", row_count(input), 0, kMaxTokens);
+  TensorView shape = input;
+  shape.shape[shape.rank - 1] = job.experts;
+  check_tensor("out", out, device, {DType::kFloat32});
+  check_shape("out", out, shape_of(shape));
+  check_disjoint("out", out, "x", input);
+  job.tokens = static_cast<int>(row_count(input));
+  job.input = input.data;
+  job.input_dtype = input.dtype;
+  job.logits = static_cast<float*>(out.data);
   if (job.tokens == 0) return;
-  if (device.type == DeviceType::kCpu) return cpu::route(job);
+  if (device.type == DeviceType::kCpu) return compute_logits(job);
 #ifdef MOEFUSE_WITH_CUDA
-  cuda::route(job, device.index, stream);
+  cuda::compute_logits(job, device.index, stream);
 #else
   refuse_cuda();
 #endif
 }
 
-void route(const Router& router, const TensorView& logits, const Routes& out, Stream stream,
-           const TensorView& input_ids) {
+void route(const Router& router, const TensorView& logits, const Routes& out,
+           [[maybe_unused]] Stream stream, const TensorView& input_ids) {
   const Device device = logits.device;
-  check_tensor("logits", logits, device, {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+  check_floats("logits", logits, device);
   if (logits.rank == 0) throw ValueError("logits is a scalar; expected [..., experts]");
   check_range("the last dimension of logits", last_dimension(logits), 1, kMaxRouterExperts);
   check_range("the number of rows of logits", row_count(logits), 0,
@@ -224,7 +285,13 @@ void route(const Router& router, const TensorView& logits, const Routes& out, St
     throw ValueError(message("input_ids was given, but only hash routing reads it, not ",
                              name_of(router.method)));
   }
-  run_routing(job, device, stream);
+  if (job.tokens == 0) return;
+  if (device.type == DeviceType::kCpu) return choose_routes(job);
+#ifdef MOEFUSE_WITH_CUDA
+  cuda::route(job, device.index, stream);
+#else
+  refuse_cuda();
+#endif
 }
 
 }  // namespace moefuse

@@ -8,6 +8,7 @@
 #include "formats/routing.h"
 #include "layer/expert_rows.h"
 #include "layer/planner.h"
+#include "layer/shared_expert.h"
 #include "moefuse/layer.h"
 
 namespace moefuse {
@@ -21,6 +22,8 @@ struct LayerState {
   const Backend& backend = experts.backend();
   LayerInfo info;
   std::optional<RoutingRule> router;
+  LogitsJob logits;  // Without its tokens. Empty unless the router has a weight.
+  std::optional<SharedState> shared;
   RouteTable placement;  // The fields that do not depend on a call.
   std::shared_ptr<std::int32_t> expert_map;
   std::unique_ptr<Planner> planner;

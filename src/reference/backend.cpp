@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backend/arena.h"
+#include "backend/host_routing.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
 
@@ -120,6 +121,7 @@ class ReferenceBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
+    run_preludes(pass);
     Arena arena(pass.workspace);
     const Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
     scratch.sorted.sort(pass.routes, pass.x.rows);
@@ -212,6 +214,10 @@ class ReferenceBackend final : public Backend {
         if (pass.routes.local_expert(token, slot) < 0) continue;
         const double weight = spec_.weight_on_input ? 1.0 : pass.routes.weight(token, slot);
         sum += weight * scratch.y[token * pass.routes.slots() + slot][column];
+      }
+      if (const SharedRows& shared = pass.shared.results; shared.rows != nullptr) {
+        sum +=
+            double{shared.weight(token)} * decode_bf16(shared.rows[token * spec_.hidden + column]);
       }
       result[column] = static_cast<float>(sum);
     }

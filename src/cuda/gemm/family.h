@@ -10,6 +10,7 @@
 #include "backend/arena.h"
 #include "backend/backend.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/rows/combine.h"
 #include "cuda/runtime/launch.cuh"
 
 namespace moefuse::cuda {
@@ -20,8 +21,12 @@ struct Problem {
   std::array<GemmWeights, 2> gemms;
   GpuLimits limits;
 
+  // A SharedExpert. It has few weights, so its tiles must be narrow enough to occupy the GPU.
+  [[nodiscard]] bool is_dense() const { return spec.routed_experts == 0; }
+
   // The mean of an expert's rows. Their standard deviation is about its root.
   [[nodiscard]] double load(const PassShape& shape) const {
+    if (is_dense()) return shape.tokens;
     return static_cast<double>(shape.tokens) * shape.top_k / spec.num_experts;
   }
 
@@ -43,6 +48,20 @@ struct Forms {
   bool sorted_h = false;            // h lies in the sort's order, and not by pair.
   std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
   GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
+  int most_routed_experts = 0;  // Up to this many, its kernels can choose the routes themselves.
+  bool combines = false;        // GEMM2 can do the last sum.
+};
+
+// One launch. What a family has not offered to do is null.
+struct Launch {
+  int which;  // 0 for GEMM1, 1 for GEMM2.
+  const Gemm& gemm;
+  PassShape shape;
+  Tactic tactic;
+  const Gemm* shared = nullptr;  // The SharedExpert's GEMM.
+  const RoutingJob* routing = nullptr;
+  const Combine* combine = nullptr;
+  bool x_is_ready = false;  // Even while the predecessor runs.
 };
 
 // The arrays that only some families need.
@@ -71,6 +90,12 @@ class Family {
 
   [[nodiscard]] virtual Forms forms(const PassShape& shape, const Tactic& tactic) const = 0;
 
+  // Whether its launches can run a SharedExpert too.
+  [[nodiscard]] virtual bool takes_shared(const PassShape& /*shape*/, const Tactic& /*tactic*/,
+                                          const Problem& /*shared*/) const {
+    return false;
+  }
+
   // Takes its share of the workspace, for any of its tactics.
   virtual void reserve(Arena& /*arena*/, std::int64_t /*pairs*/, FamilyScratch& /*scratch*/) const {
   }
@@ -78,9 +103,7 @@ class Family {
   // Before the first launch, and whenever the weights have moved.
   virtual void prepare() = 0;
 
-  // GEMM1 (`which` is 0) or GEMM2.
-  virtual void launch(int which, const Gemm& gemm, const PassShape& shape, const Tactic& tactic,
-                      const Queue& queue) const = 0;
+  virtual void launch(const Launch& step, const Queue& queue) const = 0;
 
  protected:
   [[nodiscard]] static int capped(const PassShape& shape, int tile_tokens) {

@@ -22,7 +22,7 @@ struct alignas(8) RowTerms {
   float bias;
 };
 
-// What one GEMM keeps for each expert. The pairs are for the two halves.
+// What one GEMM keeps for each expert. Each array has one for each half.
 struct ExpertScales {
   float scales[2];  // The tensor scale times the gain.
   float gains[2];

@@ -12,6 +12,14 @@ constexpr int kThreadColumns = 8;
 constexpr int kLoadsInFlight = 8;
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
+__device__ __forceinline__ void add(float (&sums)[kThreadColumns], float weight, uint4 values) {
+  const std::uint32_t words[] = {values.x, values.y, values.z, values.w};
+  for (int i = 0; i < 4; ++i) {
+    sums[2 * i] += weight * low_value(words[i]);
+    sums[2 * i + 1] += weight * high_value(words[i]);
+  }
+}
+
 __device__ void store(const Combine& job, std::int64_t index, const float (&sums)[kThreadColumns]) {
   if (job.out_dtype == DType::kFloat32) {
     auto* out = reinterpret_cast<float4*>(static_cast<float*>(job.out) + index);
@@ -65,19 +73,20 @@ __global__ void __launch_bounds__(kThreads, kPieces == 1 ? 8 : 5)
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const uint4& value = values[i / kPieces][i % kPieces];
-        const std::uint32_t words[] = {value.x, value.y, value.z, value.w};
-        for (int j = 0; j < 4; ++j) {
-          sums[i % kPieces][2 * j] += weights[i / kPieces] * low_value(words[j]);
-          sums[i % kPieces][2 * j + 1] += weights[i / kPieces] * high_value(words[j]);
-        }
+        add(sums[i % kPieces], weights[i / kPieces], values[i / kPieces][i % kPieces]);
       }
     }
   }
 #pragma unroll
   for (int j = 0; j < kPieces; ++j) {
     const int at = piece + j * kThreads;
-    if (at < pieces) store(job, std::int64_t{token} * job.hidden + at * kThreadColumns, sums[j]);
+    if (at >= pieces) break;
+    const std::int64_t index = std::int64_t{token} * job.hidden + at * kThreadColumns;
+    if (job.shared.rows != nullptr) {
+      const float weight = job.shared.weight(token);
+      add(sums[j], weight, __ldcs(reinterpret_cast<const uint4*>(job.shared.rows + index)));
+    }
+    store(job, index, sums[j]);
   }
 }
 

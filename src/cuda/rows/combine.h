@@ -3,6 +3,7 @@
 
 #include "cuda/runtime/launch.cuh"
 #include "formats/route_table.h"
+#include "formats/shared_rows.h"
 
 namespace moefuse::cuda {
 
@@ -14,6 +15,7 @@ struct Combine {
   const void* expert_rows = nullptr;   // BF16 [pairs, hidden]
   void* out = nullptr;                 // [tokens, hidden]
   DType out_dtype = DType::kBFloat16;  // Or FP16 or FP32.
+  SharedRows shared;                   // Added last.
 };
 
 // Reads the routes before its predecessor has finished.

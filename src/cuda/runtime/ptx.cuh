@@ -54,6 +54,10 @@ __device__ __forceinline__ void copy_word_async(std::uint32_t to, const void* fr
                : "memory");
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -15,10 +15,17 @@ class MmaFamily final : public Family {
 
   // It keeps up with memory while one MMA's width holds nearly every expert's rows.
   [[nodiscard]] double cost(const PassShape& shape) const override {
-    return std::max(1.0, problem_.load(shape) / 4);
+    if (!problem_.is_dense()) return std::max(1.0, problem_.load(shape) / 4);
+    // Its tasks are smaller than wgmma's, so it also wins while the GPU has room for all of them.
+    const double tasks = std::ceil(shape.tokens / 32.0) * problem_.gemms[0].units();
+    return std::max(1.0, tasks / problem_.limits.multiprocessors);
   }
 
   [[nodiscard]] Tactic choose(const PassShape& shape) const override {
+    for (int width = kGroupTokens; problem_.is_dense() && width <= 32; width *= 2) {
+      const auto tasks = ceil_div<std::int64_t>(shape.tokens, width) * problem_.gemms[0].units();
+      if (tasks <= problem_.limits.multiprocessors) return tactic_of(shape, width);
+    }
     const double load = problem_.load(shape);
     return tactic_of(shape, load <= 4 ? 8 : load <= 10 ? 16 : load <= 28 ? 32 : kMaxTileTokens);
   }
@@ -52,10 +59,10 @@ class MmaFamily final : public Family {
     for (const GemmWeights& weights : problem_.gemms) configure(weights.policy, problem_.limits);
   }
 
-  void launch(int which, const Gemm& gemm, const PassShape& shape, const Tactic& tactic,
-              const Queue& queue) const override {
-    launch_gemm(gemm, which == 0 ? tactic.gemm1_split : tactic.gemm2_split,
-                problem_.expected_tiles(shape, tactic.tile_tokens), problem_.limits, queue);
+  void launch(const Launch& step, const Queue& queue) const override {
+    const Tactic& tactic = step.tactic;
+    launch_gemm(step.gemm, step.which == 0 ? tactic.gemm1_split : tactic.gemm2_split,
+                problem_.expected_tiles(step.shape, tactic.tile_tokens), problem_.limits, queue);
   }
 
  private:
@@ -92,7 +99,7 @@ class MmaFamily final : public Family {
   }
 
   // The cost is the steps of the busiest multiprocessor. An epilogue counts as part of a step, and
-  // for more where decoding already takes most issue slots.
+  // for more where decoding already takes most instructions that can be issued.
   [[nodiscard]] int best_split(int which, const PassShape& shape, int width, int tiles) const {
     const bool packed = is_packed(problem_.gemms[which].policy);
     int best = 1;

@@ -22,7 +22,15 @@ class WgmmaFamily final : public Family {
 
   [[nodiscard]] Tactic choose(const PassShape& shape) const override {
     const double load = problem_.load(shape);
-    const double rows = load + std::sqrt(load);
+    const double rows = problem_.is_dense() ? load : load + std::sqrt(load);
+    if (problem_.is_dense()) {
+      const int bands = ceil_div(problem_.gemms[0].units(), kBandUnits);
+      const double width = rows / std::max(1, problem_.limits.multiprocessors / bands);
+      if (width <= usual_) {
+        return tactic_of(shape,
+                         round_up(std::max<int>(std::ceil(width), kNarrowTileTokens), kWidthStep));
+      }
+    }
     if (rows <= kNarrowTileTokens && has_narrow_kernel(policy(0)) && has_narrow_kernel(policy(1))) {
       return tactic_of(shape, kNarrowTileTokens);
     }
@@ -67,13 +75,13 @@ class WgmmaFamily final : public Family {
     for (int i = 0; i < 2; ++i) maps_[i] = configure(problem_.gemms[i], problem_.limits);
   }
 
-  void launch(int which, const Gemm& given, const PassShape& shape, const Tactic& tactic,
-              const Queue& queue) const override {
-    Gemm gemm = given;
+  void launch(const Launch& step, const Queue& queue) const override {
+    const PassShape& shape = step.shape;
+    Gemm gemm = step.gemm;
     // Measured: in large batches, weights read in place load more slowly if marked for eviction.
     gemm.evicts_weights = is_packed(gemm.weights.policy) || shape.tokens <= 128;
-    launch_gemm(gemm, maps_[which], problem_.pairs(shape),
-                problem_.expected_tiles(shape, tactic.tile_tokens), problem_.limits, queue);
+    launch_gemm(gemm, maps_[step.which], problem_.pairs(shape),
+                problem_.expected_tiles(shape, step.tactic.tile_tokens), problem_.limits, queue);
   }
 
  private:

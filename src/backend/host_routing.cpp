@@ -1,4 +1,4 @@
-#include "cpu/route.h"
+#include "backend/host_routing.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include "backend/parallel.h"
 #include "moefuse/router.h"
 
-namespace moefuse::cpu {
+namespace moefuse {
 namespace {
 
 constexpr std::int64_t kTokensPerTask = 16;
@@ -89,11 +89,19 @@ void route_token(const RoutingJob& job, std::int64_t token) {
 
 }  // namespace
 
-void route(const RoutingJob& job) {
+void choose_routes(const RoutingJob& job) {
   parallel_for(ceil_div<std::int64_t>(job.tokens, kTokensPerTask), [&](std::int64_t task) {
     const std::int64_t end = std::min<std::int64_t>(job.tokens, (task + 1) * kTokensPerTask);
     for (std::int64_t token = task * kTokensPerTask; token < end; ++token) route_token(job, token);
   });
 }
 
-}  // namespace moefuse::cpu
+void run_preludes(const Pass& pass) {
+  if (pass.logits.experts > 0) compute_logits(pass.logits);
+  if (pass.routing.tokens > 0) choose_routes(pass.routing);
+  if (pass.shared.backend == nullptr) return;
+  if (pass.shared.gate.experts > 0) compute_logits(pass.shared.gate);
+  pass.shared.backend->run(pass.shared.pass(pass));
+}
+
+}  // namespace moefuse

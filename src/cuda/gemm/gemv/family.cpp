@@ -1,0 +1,110 @@
+#include "cuda/gemm/gemv/family.h"
+
+#include <cmath>
+
+#include "cuda/gemm/gemv/geometry.h"
+
+namespace moefuse::cuda::gemv {
+int knob(const char* name, int value);  // TUNING
+namespace {
+
+constexpr int kMaxTokens = 8;
+constexpr int kMaxCluster = 4;
+
+// Tactic::gemm2_split is the size of GEMM2's clusters.
+class GemvFamily final : public Family {
+ public:
+  using Family::Family;
+
+  [[nodiscard]] Kernel kernel() const override { return Kernel::kGemv; }
+
+  // It reads an expert once for each of its tokens.
+  [[nodiscard]] double cost(const PassShape& shape) const override {
+    if (shape.tokens > knob("G_TOKENS", 1) || !fits(shape, choose(shape), nullptr)) return INFINITY;
+    return 0.9;
+  }
+
+  // The least cluster with which the busiest block has the least to do.
+  [[nodiscard]] Tactic choose(const PassShape& shape) const override {
+    Tactic best{kernel(), 1};
+    double least = INFINITY;
+    for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
+      const int clusters = std::max(1, problem_.limits.multiprocessors / shape.tokens / cluster);
+      const double local_slots = problem_.expected_tiles({1, shape.top_k}, 1);
+      const double items = ceil_div(problem_.gemms[1].units(), clusters) *
+                           std::ceil(local_slots / cluster) * (1 + 0.08 * cluster);
+      if (items >= least) continue;
+      least = items;
+      best.gemm2_split = cluster;
+    }
+    return best;
+  }
+
+  [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape,
+                                            const Tactic& /*chosen*/) const override {
+    std::vector<Tactic> tactics;
+    for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
+      const Tactic tactic{kernel(), 1, 1, cluster};
+      if (fits(shape, tactic, nullptr)) tactics.push_back(tactic);
+    }
+    return tactics;
+  }
+
+  [[nodiscard]] Forms forms(const PassShape& /*shape*/, const Tactic& /*tactic*/) const override {
+    const auto quantizes = [&](int which) {
+      return mma::quantizes_input(problem_.gemms[which], problem_.spec.act_format, 1, 1);
+    };
+    return {.sorter = Sorter::kNobody,
+            .quantizes = {quantizes(0), quantizes(1)},
+            .most_routed_experts = knob("G_ROUTE", kMaxRoutedExperts),
+            .combines = true};
+  }
+
+  [[nodiscard]] bool takes_shared(const PassShape& shape, const Tactic& tactic,
+                                  const Problem& shared) const override {
+    return knob("G_SHARED", 1) && fits(shape, tactic, &shared);
+  }
+
+  void prepare() override { configure(problem_.limits); }
+
+  void launch(const Launch& step, const Queue& queue) const override {
+    Work work{.is_gemm2 = step.which == 1, .x_is_ready = step.x_is_ready};
+    work.jobs[0].gemm = step.gemm;
+    if (step.shared != nullptr) work.jobs[1].gemm = *step.shared;
+    if (step.routing != nullptr) work.routing = *step.routing;
+    if (step.combine != nullptr) work.combine = *step.combine;
+    plan(work, step.shape, step.tactic, step.shared == nullptr ? nullptr : &step.shared->weights);
+    launch_work(work, step.shape.tokens, queue);
+  }
+
+ private:
+  [[nodiscard]] int slots(const PassShape& shape) const {
+    return shape.top_k + problem_.spec.shared_experts;
+  }
+
+  void plan(Work& work, const PassShape& shape, const Tactic& tactic,
+            const GemmWeights* shared) const {
+    work.cluster = work.is_gemm2 ? tactic.gemm2_split : 1;
+    plan_work(work, problem_.gemms[work.is_gemm2 ? 1 : 0], shared, shape.tokens, slots(shape),
+              problem_.limits);
+  }
+
+  [[nodiscard]] bool fits(const PassShape& shape, const Tactic& tactic,
+                          const Problem* shared) const {
+    if (shape.tokens > kMaxTokens || slots(shape) > kMaxSlots) return false;
+    for (int which = 0; which < 2; ++which) {
+      Work work{.is_gemm2 = which == 1};
+      plan(work, shape, tactic, shared == nullptr ? nullptr : &shared->gemms[which]);
+      if (work.shared_bytes == 0) return false;
+    }
+    return true;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Family> make_family(const Problem& problem) {
+  return std::make_unique<GemvFamily>(problem);
+}
+
+}  // namespace moefuse::cuda::gemv

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "formats/logits.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse::cuda {
+
+struct Queue;
+
+// One kernel for both jobs, either of which may be empty. It releases its successor only once its
+// predecessor has ended, so the successor can read the call's inputs at once.
+void compute_logits(const LogitsJob& first, const LogitsJob& second, int multiprocessors,
+                    const Queue& queue);
+
+// The same, on its own.
+void compute_logits(const LogitsJob& job, int device, Stream stream);
+
+}  // namespace moefuse::cuda
