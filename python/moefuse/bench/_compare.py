@@ -3,10 +3,11 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from moefuse.bench._csv import read_csv
-from moefuse.bench._results import OURS, Row
+from moefuse.bench._results import OURS, Row, is_block
 from moefuse.bench._routings import ACTIVE_TOLERANCE
 from moefuse.bench._workloads import usual_act_format
 
@@ -45,7 +46,7 @@ class Baseline:
         cell = self._cells.get((row["workload"], row["format"], row["num_tokens"]))
         if cell is None or row["median_us"] is None or row["distribution"] != "uniform":
             return
-        if row["act_format"] != usual_act_format(row["format"]):
+        if is_block(row) or row["act_format"] != usual_act_format(row["format"]):
             return
         if abs(row["active_experts"] / cell["active_experts"] - 1) > ACTIVE_TOLERANCE:
             return
@@ -73,13 +74,20 @@ def compare(rows: list[Row], baseline: Baseline | None) -> None:
                 row["speedup"] = row["best_peer_us"] / row["median_us"]
 
 
-def mean_speedups(rows: list[Row]) -> dict[int, tuple[float, int]]:
-    """For each token count, the geometric mean of the speed-ups and how many there are."""
-    speedups = defaultdict(list)
+def block_over_floor(row: Row) -> float | None:
+    timed = is_block(row) and row["backend"] == OURS and row["status"] == "ok"
+    return row["median_us"] / row["floor_us"] if timed else None
+
+
+def geometric_means(
+    rows: list[Row], ratio: Callable[[Row], float | None]
+) -> dict[int, tuple[float, int]]:
+    """For each token count, the geometric mean of the rows' ratios and how many have one."""
+    ratios = defaultdict(list)
     for row in rows:
-        if row["speedup"] is not None:
-            speedups[row["num_tokens"]].append(row["speedup"])
+        if (value := ratio(row)) is not None:
+            ratios[row["num_tokens"]].append(value)
     return {
         tokens: (statistics.geometric_mean(values), len(values))
-        for tokens, values in sorted(speedups.items())
+        for tokens, values in sorted(ratios.items())
     }

@@ -92,13 +92,20 @@ def _parse(fields: list[tuple[str, str, type]], path: Path, delimiter: str) -> l
 
 
 def read_csv(
-    path: Path, columns: dict[str, type], free_text: Collection[str] = ()
+    path: Path,
+    columns: dict[str, type],
+    free_text: Collection[str] = (),
+    optional: dict[str, type] | None = None,
 ) -> list[dict[str, Any]]:
-    """The given columns of every row that is not blank. Only `free_text` is not stripped."""
+    """The given columns of every row that is not blank. Only `free_text` is not stripped.
+
+    `optional` columns are read too, if the file has them.
+    """
     try:
         delimiter, header, records = _find_table(path, columns)
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV: {error}") from None
+    columns = columns | {name: kind for name, kind in (optional or {}).items() if name in header}
     if repeated := [name for name in columns if header.count(name) > 1]:
         raise ValueError(f"{path}: the header repeats {', '.join(repeated[:6])}")
     while not header[-1]:

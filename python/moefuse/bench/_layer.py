@@ -10,8 +10,7 @@ import torch
 import moefuse as mf
 from moefuse.bench._problem import Batch, Call, Problem
 from moefuse.bench._reference import static_scales, tolerance
-from moefuse.bench._timing import Effort, Round
-from moefuse.bench._weights import Weights
+from moefuse.bench._timing import Effort, Round, host_us
 from moefuse.bench._workloads import Case
 
 
@@ -26,10 +25,12 @@ class Measurement:
     cuda_graph: bool
 
 
-def measure(batch: Batch, calls: Round, effort: Effort, slack: float = 1.0) -> Measurement:
+def measure(
+    batch: Batch, calls: Round, effort: Effort, slack: float = 1.0, bare: bool = False
+) -> Measurement:
     """Times the calls, then checks what the timed calls wrote."""
     timing = calls.time(effort)
-    error = batch.error(calls.outputs)
+    error = batch.error(calls.outputs, bare)
     ok = error <= slack * tolerance(batch.problem.case.act_format)
     return Measurement(timing.median_us, timing.std_us, error, ok, calls.captured)
 
@@ -43,7 +44,7 @@ class Bench:
 
     def __init__(self, case: Case) -> None:
         self.problem = Problem(case)
-        self.layers = [self._build(weights) for weights in self.problem.copies]
+        self.layers = [self._build(copy) for copy in range(len(self.problem.copies))]
         self.layer = self.layers[0]
         if case.quantized_input and self.layer.act_format == "bf16":
             raise ValueError("x cannot be quantised: the layer runs with bf16 activations here")
@@ -51,11 +52,27 @@ class Bench:
             case, act_format=self.layer.act_format, backend=self.layer.backend
         )
 
-    def _build(self, weights: Weights) -> mf.MoE:
+    def _router_and_shared(self, copy: int, scales: dict[str, Any]) -> dict[str, Any]:
+        case, router = self.problem.case, self.problem.router
+        if router is None or not case.block:
+            return {"router": router}
+        block, shared = self.problem.blocks[copy], None
+        if block.shared and case.shared:
+            shared = mf.SharedExpert(
+                **block.shared.first_expert(),
+                gate_weight=block.gate,
+                act_format="bf16" if case.shared.format == "bf16" else None,
+                **scales,
+            )
+        return {"router": replace(router, weight=block.router), "shared": shared}
+
+    def _build(self, copy: int) -> mf.MoE:
         case, workload = self.problem.case, self.problem.case.workload
+        weights = self.problem.copies[copy]
         # With static scales at hand, "auto" gives fp8_tensor weights the same kind of activations.
         static = case.format == "fp8_tensor" and case.act_format == "auto"
         x_scale, h_scale = static_scales("fp8_tensor" if static else case.act_format)
+        scales: dict[str, Any] = {"x_scale": x_scale, "h_scale": h_scale}
         return mf.MoE(
             weights.w1,
             weights.w2,
@@ -64,14 +81,13 @@ class Bench:
             ),
             w1_bias=weights.w1_bias,
             w2_bias=weights.w2_bias,
-            router=self.problem.router,
+            **self._router_and_shared(copy, scales),
             num_experts=workload.experts,
             expert_offset=workload.expert_offset,
             weight_on_input=workload.weight_on_input,
             act_format=case.act_format,
             allow_requantize=True,
-            x_scale=x_scale,
-            h_scale=h_scale,
+            **scales,
             backend=case.backend,
         )
 
@@ -102,8 +118,10 @@ class Bench:
     def batch(self, tokens: int, active_experts: float | None = None) -> Batch:
         return Batch(self.problem, tokens, active_experts)
 
-    def _arguments(self, call: Call) -> tuple[Any, Any]:
+    def _arguments(self, call: Call, bare: bool) -> tuple[Any, ...]:
         case = self.problem.case
+        if case.block:
+            return (call.x, mf.Routes(call.ids, call.weights)) if bare else (call.x,)
         x: Any = call.x
         if case.quantized_input:
             x_scale, _ = static_scales(case.act_format)
@@ -111,19 +129,29 @@ class Bench:
         return x, call.logits if case.from_logits else mf.Routes(call.ids, call.weights)
 
     def time(
-        self, batch: Batch, effort: Effort | None = None, cuda_graph: bool = True
+        self,
+        batch: Batch,
+        effort: Effort | None = None,
+        cuda_graph: bool = True,
+        bare: bool = False,
     ) -> Measurement:
+        """`bare` times only a block's routed experts, from routes."""
         device = self.problem.device
+        layers = [layer._without_shared() for layer in self.layers] if bare else self.layers
         size = self.layer.workspace_size(batch.tokens, self.problem.case.workload.top_k)
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         calls = [
-            (self.layers[call.copy], self._arguments(call), torch.empty_like(call.x))
+            (layers[call.copy], self._arguments(call, bare), torch.empty_like(call.x))
             for call in batch.calls
         ]
 
         def run() -> list[torch.Tensor]:
             return [layer(*inputs, out=out, workspace=workspace) for layer, inputs, out in calls]
 
-        return measure(
-            batch, Round(run, device, cuda_graph), effort or Effort.usual(batch.tokens, device)
-        )
+        effort = effort or Effort.usual(batch.tokens, device)
+        return measure(batch, Round(run, device, cuda_graph), effort, bare=bare)
+
+    def host_us(self, batch: Batch) -> float:
+        """Of a block's eager call as a model makes it, with neither `out` nor `workspace`."""
+        calls = [(self.layers[call.copy], call.x) for call in batch.calls]
+        return host_us(lambda: [layer(x) for layer, x in calls], self.problem.device)

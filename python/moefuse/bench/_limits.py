@@ -1,7 +1,7 @@
 """What a call must at least cost: the work it holds, and the rates that the device sustains."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -10,6 +10,7 @@ import moefuse as mf
 from moefuse._torch_internals import has_avx512_bf16, scaled_mm
 from moefuse.bench._problem import Batch
 from moefuse.bench._timing import Effort, Round
+from moefuse.bench._workloads import Case
 
 # What a chain of four overlapped kernels takes beyond its bytes and FLOPs.
 _GPU_LAUNCH_US = 4.0
@@ -32,9 +33,13 @@ class Work:
     bytes: float  # The experts touched with their scales and biases, x, the routing and the output.
     intermediate_bytes: float  # h and each expert's result, written once and read once.
     fp8: bool
+    bf16_flops: float = 0.0  # Those of `flops` that are BF16 even if the routed experts' are not.
 
     def compute_us(self, ceilings: Ceilings) -> float:
-        return self.flops / (ceilings.fp8_tflops if self.fp8 else ceilings.bf16_tflops) / 1e6
+        rate = ceilings.fp8_tflops if self.fp8 else ceilings.bf16_tflops
+        return (
+            (self.flops - self.bf16_flops) / rate + self.bf16_flops / ceilings.bf16_tflops
+        ) / 1e6
 
     def floor_us(self, ceilings: Ceilings) -> float:
         return max(self.bytes / ceilings.read_tb_per_sec / 1e6, self.compute_us(ceilings))
@@ -50,6 +55,32 @@ def _row_bytes(columns: int, act_format: str) -> int:
     return (row if act_format == "bf16" else mf.quantize_activations(row, act_format)).nbytes
 
 
+def _pair_flops(case: Case) -> int:
+    workload = case.workload
+    return 2 * workload.hidden * (workload.w1_rows + workload.intermediate)
+
+
+def _pair_bytes(case: Case) -> int:
+    """h and the expert's result, written and read."""
+    h, y = case.workload.intermediate, case.workload.hidden
+    return 2 * (_row_bytes(h, case.act_format) + _row_bytes(y, "bf16"))
+
+
+def _with_block(work: Work, batch: Batch) -> Work:
+    """A block reads its router's weight and its shared expert, and is given no logits."""
+    block, shared, tokens = batch.problem.blocks[0], batch.problem.case.shared, batch.tokens
+    dense = 2 * tokens * sum(w.numel() for w in (block.router, block.gate) if w is not None)
+    shared_flops = tokens * _pair_flops(shared) if shared else 0
+    return replace(
+        work,
+        flops=work.flops + dense + shared_flops,
+        bf16_flops=dense + (shared_flops if shared and shared.act_format == "bf16" else 0),
+        bytes=work.bytes + block.nbytes - batch.calls[0].logits.nbytes,
+        intermediate_bytes=work.intermediate_bytes
+        + (tokens * _pair_bytes(shared) if shared else 0),
+    )
+
+
 def count_work(batch: Batch) -> Work:
     case, call = batch.problem.case, batch.calls[0]
     workload = case.workload
@@ -60,15 +91,13 @@ def count_work(batch: Batch) -> Work:
         call.logits.nbytes if case.from_logits else call.ids.nbytes + call.weights.nbytes
     )
     weight_bytes = batch.active_experts * batch.problem.expert_bytes
-    pair_bytes = _row_bytes(workload.intermediate, case.act_format) + _row_bytes(
-        workload.hidden, "bf16"
-    )
-    return Work(
-        flops=2 * batch.local_pairs * workload.hidden * (workload.w1_rows + workload.intermediate),
+    work = Work(
+        flops=batch.local_pairs * _pair_flops(case),
         bytes=weight_bytes + x_bytes + routing_bytes + call.x.nbytes,
-        intermediate_bytes=2 * batch.local_pairs * pair_bytes,
+        intermediate_bytes=batch.local_pairs * _pair_bytes(case),
         fp8=case.act_format.startswith("fp8"),
     )
+    return _with_block(work, batch) if case.block else work
 
 
 def _tera_rate(

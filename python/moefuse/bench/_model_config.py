@@ -1,9 +1,9 @@
-"""The routed experts of a model's config, as a workload. Shared experts are left out."""
+"""A model's config as a workload."""
 
 from pathlib import Path
 from typing import Any
 
-from moefuse.bench._workloads import Routing, Workload
+from moefuse.bench._workloads import Routing, Shared, Workload
 from moefuse.checkpoints._config import Config
 from moefuse.checkpoints._dialects import declared_format
 
@@ -17,11 +17,12 @@ class ModelConfig:
                 f"{error}. Give another model's shape with --hidden_size and the flags beside it"
             ) from None
 
-    def workload(self) -> Workload:
+    def workload(self, block: bool = False) -> Workload:
         config, family = self._config, self._config.family
         activation: Any = config.activation()
         routing = config.routing()
         routing.pop("renormalize", None)  # It costs no time.
+        width = config.shared_width() if block else 0
         return Workload(
             config.model_type,
             hidden=config.routed_hidden,
@@ -36,6 +37,8 @@ class ModelConfig:
             bias=family.biases,
             weight_on_input=family.weight_on_input,
             routing=Routing(**routing, bias=family.selection_bias is not None),
+            shared=Shared(width, gate=family.shared_gate is not None) if width else None,
+            latent=config.has_latent and block,
         )
 
     def format(self) -> tuple[str, int | None]:

@@ -3,26 +3,30 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 import moefuse as mf
-from moefuse.bench._reference import reference_rows
+from moefuse.bench._reference import reference_rows, shared_rows
 from moefuse.bench._routings import (
     draw_routings,
     expected_active_experts,
     local_ids,
     touched_experts,
 )
-from moefuse.bench._weights import random_weights
+from moefuse.bench._weights import random_block_weights, random_weights
 from moefuse.bench._workloads import Case
 
 # The weights that one round of calls must touch to count as cold: several times any cache.
 COLD_BYTES = 300e6
 _MAX_COPIES = 16
 _MAX_CALLS = 256
+# Every call of a block reads its router and shared expert, which one copy would keep in the cache.
+_BLOCK_COPIES = 4
+# How far a block's chosen logits are raised, so that no rounding of x or of a logit moves a route.
+_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,16 +54,18 @@ class Problem:
             workload.local_experts * workload.hidden * (workload.w1_rows + workload.intermediate)
         )
         size = mf.bytes_per_element(case.format, workload.hidden, group_size=case.group_size)
-        self.require_memory(2 * count * size, "the weights and the layer's copy of them")
+        copies = _BLOCK_COPIES if case.block else 1
+        self.require_memory(2 * copies * count * size, "the weights and the layer's copy of them")
         generator = self.generator(0)
         self.copies = [random_weights(case, generator)]
         self.expert_bytes = self.copies[0].nbytes / case.workload.local_experts
         if self.device.type == "cuda":
             # A small layer would stay in the cache, so calls take turns among several.
-            count = min(_MAX_COPIES, math.ceil(COLD_BYTES / self.copies[0].nbytes))
-            self.copies += [random_weights(case, generator) for _ in range(count - 1)]
+            copies = max(copies, min(_MAX_COPIES, math.ceil(COLD_BYTES / self.copies[0].nbytes)))
+        self.copies += [random_weights(case, generator) for _ in range(copies - 1)]
         self.nbytes = len(self.copies) * self.copies[0].nbytes
         self.router = self._make_router(generator) if case.from_logits else None
+        self.blocks = random_block_weights(case, copies, generator) if case.block else []
 
     def require_memory(self, needed: float, what: str) -> None:
         """Refuses at once what could only end with the system killing the process."""
@@ -95,6 +101,20 @@ class Problem:
         best = logits.topk(self.case.workload.top_k)
         return best.indices.int(), best.values.softmax(-1)
 
+    def steer(self, call: Call) -> Call:
+        """The call with an x, still about normal, that a block's router sends to the call's ids.
+
+        That needs no more experts than H. Otherwise the routes are whatever comes nearest.
+        """
+        weight, x = self.blocks[call.copy].router.float(), call.x.float()
+        wanted = call.logits.scatter_add(
+            -1, call.ids.long(), torch.full_like(call.weights, _MARGIN)
+        )
+        x = torch.addmm(x, wanted - x @ weight.T, weight).to(call.x.dtype)
+        logits = x.float() @ weight.T
+        ids, weights = self.route(logits)
+        return replace(call, x=x, logits=logits, ids=ids, weights=weights)
+
 
 class Batch:
     """Several calls of one size, each with inputs and a routing of its own."""
@@ -124,6 +144,9 @@ class Batch:
             )
             for index in range(count)
         ]
+        if case.block:
+            self.calls = [problem.steer(call) for call in self.calls]
+            ids = torch.stack([call.ids for call in self.calls])
 
         touched = touched_experts(workload, ids)
         local = local_ids(workload, ids) < workload.local_experts
@@ -137,7 +160,7 @@ class Batch:
     def _call_count(self, active_experts: float) -> int:
         for_cold = math.ceil(1.25 * COLD_BYTES / (active_experts * self.problem.expert_bytes))
         if self.problem.device.type == "cpu":
-            return min(8 if self.tokens <= 8 else 2, for_cold)
+            return max(len(self.problem.copies), min(8 if self.tokens <= 8 else 2, for_cold))
         # Short calls come in long rounds, which hide the cost of starting a graph.
         least = (
             32 if self.tokens == 1 else 8 if self.tokens <= 256 else 4 if self.tokens < 4096 else 2
@@ -173,15 +196,25 @@ class Batch:
             for copy, weights in enumerate(self.problem.copies)
         ]
 
-    def error(self, outputs: Sequence[torch.Tensor]) -> float:
-        """The worst relative L2 error among the sampled rows.
+    @cached_property
+    def _expected_shared(self) -> torch.Tensor | None:
+        case, inputs = self.problem.case.shared, [call.x for call in self.calls]
+        if case is None:
+            return None
+        blocks = enumerate(self.problem.blocks)
+        return torch.cat([shared_rows(case, each, self._sampled(inputs, i)) for i, each in blocks])
 
-        Infinite if any row at all is not finite, or has no local expert and is not zero.
+    def error(self, outputs: Sequence[torch.Tensor], bare: bool = False) -> float:
+        """The worst relative L2 error among the sampled rows. `bare` leaves a shared expert out.
+
+        Infinite if any row at all is not finite, or has no expert here and is not zero.
         """
+        shared = None if bare else self._expected_shared
+        has_expert = self._has_local_expert | (shared is not None)
         norms = torch.stack([out.norm(dim=-1, dtype=torch.float32) for out in outputs])
-        if not torch.where(self._has_local_expert, norms.isfinite(), norms == 0).all():
+        if not torch.where(has_expert, norms.isfinite(), norms == 0).all():
             return math.inf
-        expected = torch.cat(self._expected)
+        expected = torch.cat(self._expected) + (0 if shared is None else shared)
         got = torch.cat([self._sampled(outputs, copy) for copy in range(len(self._expected))])
         errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         return float(errors.max()) if len(errors) else 0.0

@@ -5,8 +5,8 @@ import torch
 from moefuse._activation import Activation
 from moefuse._plain import activate, decode, fake_quantize
 from moefuse.bench._routings import local_ids
-from moefuse.bench._weights import CHUNK_ELEMENTS, Weights
-from moefuse.bench._workloads import Workload
+from moefuse.bench._weights import CHUNK_ELEMENTS, BlockWeights, Weights
+from moefuse.bench._workloads import Case, Workload
 
 _E4M3_MAX = 448.0
 
@@ -68,3 +68,11 @@ def reference_rows(
             y += weights.w2_bias[experts].unsqueeze(1)
         out += (y * (routed if workload.weight_on_input else share)[experts]).sum(0)
     return out
+
+
+def shared_rows(case: Case, block: BlockWeights, x: torch.Tensor) -> torch.Tensor:
+    """What a block's shared expert, whose case this is, adds to a few tokens' results."""
+    assert block.shared is not None
+    ids = x.new_zeros(len(x), 1, dtype=torch.int32)
+    share = ids + 1.0 if block.gate is None else (x.float() @ block.gate.float().T).sigmoid()
+    return reference_rows(case.workload, block.shared, case.act_format, x, ids, share)

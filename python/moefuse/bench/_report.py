@@ -1,14 +1,15 @@
 """Result rows as a table for the terminal and as Markdown."""
 
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moefuse.bench._compare import mean_speedups
-from moefuse.bench._results import OURS, Row
+from moefuse.bench._compare import block_over_floor, geometric_means
+from moefuse.bench._results import OURS, Row, is_block
 from moefuse.bench._workloads import usual_act_format
 
 
@@ -20,7 +21,7 @@ def layer_label(row: Row) -> str:
         row["act_format"] not in (usual_act_format(row["format"]), "auto")
         and f"x {row['act_format']}",
         row["distribution"] != "uniform" and row["distribution"],
-        row["routing_method"] != "precomputed" and "from logits",
+        "block" if is_block(row) else row["routing_method"] != "precomputed" and "from logits",
         row["autotune"] and "tuned",
         row["case_tag"],
     ]
@@ -47,22 +48,23 @@ def _grid(rows: list[Row]) -> list[list[str]]:
     for row in rows:
         if row["backend"] != OURS and row["status"] in ("ok", "failed"):
             theirs[row["backend"]][row["cell"]] = row
-    lines = [
-        ["Layer", "Tokens", "moefuse µs", "Floor µs", "Of floor", "Bound µs", "TFLOP/s", "TB/s"]
-    ]
-    lines[0] += [*theirs, "Recorded", "Speed-up"]
+    lines = [["Layer", "Tokens", "moefuse µs", "Bare layer µs", "Floor µs", "Of floor", "÷ floor"]]
+    lines[0] += ["Bound µs", "Host µs", "TFLOP/s", "TB/s", *theirs, "Recorded", "Speed-up"]
     for row in rows:
         if row["backend"] != OURS:
             continue
-        ok = row["status"] == "ok"
+        ok, over_floor = row["status"] == "ok", block_over_floor(row)
         lines.append(
             [
                 layer_label(row),
                 str(row["num_tokens"]),
                 _time(row),
+                _microseconds(row.get("layer_us")),
                 _microseconds(row["floor_us"]),
                 f"{row['floor_us'] / row['median_us']:.0%}" if ok else "",
+                f"{over_floor:.2f}" if over_floor else "",
                 _microseconds(row["bound_us"]),
+                _microseconds(row.get("host_us")),
                 *(_rate(row[rate]) if ok else "" for rate in ("tflops", "tb_per_sec")),
                 *(_time(cells.get(row["cell"])) for cells in theirs.values()),
                 _microseconds(row["baseline_us"]),
@@ -73,15 +75,23 @@ def _grid(rows: list[Row]) -> list[list[str]]:
     return [list(line) for line in zip(*columns, strict=True)]
 
 
-def _means_grid(rows: list[Row]) -> list[list[str]]:
-    means = mean_speedups(rows)
+def _means_grid(means: dict[int, tuple[float, int]], title: str, things: str) -> list[list[str]]:
     if all(count == 1 for _, count in means.values()):
         return []
     return [
         ["Tokens", *map(str, means)],
-        ["Speed-up, geometric mean", *(f"{mean:.3f}" for mean, _ in means.values())],
-        ["Layers", *(str(count) for _, count in means.values())],
+        [f"{title}, geometric mean", *(f"{mean:.3f}" for mean, _ in means.values())],
+        [things, *(str(count) for _, count in means.values())],
     ]
+
+
+def _grids(rows: list[Row]) -> list[list[list[str]]]:
+    grids = [
+        _grid(rows),
+        _means_grid(geometric_means(rows, block_over_floor), "Block ÷ floor", "Blocks"),
+        _means_grid(geometric_means(rows, itemgetter("speedup")), "Speed-up", "Layers"),
+    ]
+    return [grid for grid in grids if grid]
 
 
 def _device_lines(rows: list[Row]) -> list[str]:
@@ -122,7 +132,7 @@ def _remarks(rows: list[Row]) -> list[str]:
 def print_report(rows: list[Row], console: Console) -> None:
     for line in _device_lines(rows):
         console.print(line, markup=False, soft_wrap=True)
-    for header, *lines in filter(None, (_grid(rows), _means_grid(rows))):
+    for header, *lines in _grids(rows):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, title in enumerate(header):
             table.add_column(title, justify="right" if index else "left", no_wrap=True)
@@ -136,7 +146,7 @@ def print_report(rows: list[Row], console: Console) -> None:
 
 def markdown(rows: list[Row]) -> str:
     blocks = _device_lines(rows)
-    for header, *lines in filter(None, (_grid(rows), _means_grid(rows))):
+    for header, *lines in _grids(rows):
         table = [header, ["---"] + ["--:"] * (len(header) - 1), *lines]
         escaped = ([text.replace("|", "\\|") for text in line] for line in table)
         blocks.append("\n".join(f"| {' | '.join(line)} |" for line in escaped))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -13,6 +13,8 @@ from moefuse.bench._peers import PEERS
 from moefuse.bench._text_files import replace_text
 
 SCHEMA = 1
+# A whole block's row, which has BLOCK_COLUMNS too. A reader of layers' rows cannot take it for one.
+BLOCK_SCHEMA = 2
 OURS = "moefuse"
 
 # A column that does not apply to a row holds None.
@@ -41,6 +43,10 @@ COLUMNS: dict[str, type] = {
     "baseline_peer": str, "baseline_us": float, "best_peer": str, "best_peer_us": float,
     "speedup": float,
 }  # fmt: skip
+BLOCK_COLUMNS: dict[str, type] = {
+    "shared_intermediate_size": int, "shared_format": str, "shared_gate": bool, "layer_us": float,
+    "host_us": float,
+}  # fmt: skip
 
 _FREE_TEXT = ("case_tag", "repro_command", "note")
 _STATUSES = ("ok", "failed", "mismatch", "missing", "unsupported")
@@ -56,22 +62,31 @@ def new_row(**values: Any) -> Row:
     return dict.fromkeys(COLUMNS) | {"schema": SCHEMA} | values
 
 
+def is_block(row: Row) -> bool:
+    return bool(row["schema"] == BLOCK_SCHEMA)
+
+
+def _columns(rows: Sequence[Row]) -> dict[str, type]:
+    return COLUMNS | BLOCK_COLUMNS if any(map(is_block, rows)) else COLUMNS
+
+
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def save(rows: Iterable[Row], path: Path) -> None:
+def save(rows: Sequence[Row], path: Path) -> None:
     """Replaces the file in one step, so that a run which is killed leaves its rows so far."""
     if _is_json(path):
         finite = [{name: None if v == math.inf else v for name, v in row.items()} for row in rows]
         replace_text(path, json.dumps(finite, indent=1))
     else:
-        replace_text(path, to_csv([COLUMNS, *([row[name] for name in COLUMNS] for row in rows)]))
+        columns = _columns(rows)
+        replace_text(path, to_csv([columns, *(map(row.get, columns) for row in rows)]))
 
 
 def _faults(row: Row, our_cells: list[int]) -> Iterator[tuple[str, str]]:
     """Each column that a report cannot use, with what it should hold."""
-    for name, kind in COLUMNS.items():
+    for name, kind in _columns([row]).items():
         if type(row[name]) not in (kind, NoneType, int if kind is float else kind):
             yield name, kind.__name__
     if row["cell"] not in our_cells and row["backend"] not in list(PEERS):
@@ -84,15 +99,22 @@ def _faults(row: Row, our_cells: list[int]) -> Iterator[tuple[str, str]]:
             yield name, "a number that is finite and not negative"
     if row["median_us"] == 0:
         yield "median_us", "a positive number"
+    for name in ("layer_us", "host_us", "floor_us") if is_block(row) else ():
+        if row[name] is not None and not 0 < row[name] < math.inf:
+            yield name, "a positive number"
 
 
 def load(path: Path) -> list[Row]:
-    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS, _FREE_TEXT)
+    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS, _FREE_TEXT, BLOCK_COLUMNS)
     if not isinstance(rows, list) or not all(
-        isinstance(row, dict) and row.keys() >= COLUMNS.keys() and row["schema"] == SCHEMA
+        isinstance(row, dict)
+        and row.get("schema") in (SCHEMA, BLOCK_SCHEMA)
+        and row.keys() >= _columns([row]).keys()
         for row in rows
     ):
-        raise ValueError(f"{path} does not hold results of `moefuse bench` in schema {SCHEMA}")
+        raise ValueError(
+            f"{path} does not hold results of `moefuse bench` in schema {SCHEMA} or {BLOCK_SCHEMA}"
+        )
     our_cells = [row["cell"] for row in rows if row["backend"] == OURS]
     for number, row in enumerate(rows, start=1):
         for name, expected in _faults(row, our_cells):

@@ -16,7 +16,7 @@ from moefuse.bench._peers import pool
 from moefuse.bench._peers.worker import Cell, Outcome
 from moefuse.bench._problem import Batch
 from moefuse.bench._reference import tolerance
-from moefuse.bench._results import OURS, Row, new_row
+from moefuse.bench._results import BLOCK_COLUMNS, BLOCK_SCHEMA, OURS, Row, new_row
 from moefuse.bench._timing import Effort
 from moefuse.bench._workloads import Case
 
@@ -58,12 +58,26 @@ def _routing_columns(case: Case) -> Row:
     }
 
 
+def _block_columns(case: Case) -> Row:
+    if not case.block:
+        return {}
+    columns: Row = dict.fromkeys(BLOCK_COLUMNS) | {"schema": BLOCK_SCHEMA}
+    if case.shared and case.workload.shared:
+        columns.update(
+            shared_intermediate_size=case.shared.workload.intermediate,
+            shared_format=case.shared.format,
+            shared_gate=case.workload.shared.gate,
+        )
+    return columns
+
+
 def _case_row(job: Job, case: Case, tokens: int, cell: int) -> Row:
     workload = case.workload
     fp4_mode = case.format if case.act_format == case.format else f"{case.format}_{case.act_format}"
     return new_row(
         **job.columns,
         **_routing_columns(case),
+        **_block_columns(case),
         cell=cell,
         backend=OURS,
         resolved_backend=case.backend,
@@ -162,7 +176,16 @@ class Run:
         row.update(_work_columns(batch), autotune=plan.tuned, setting=describe_tactic(plan.tactic))
         cells.append(Cell(row["cell"], tokens, active_experts, job.effort(tokens), job.cuda_graph))
         result = bench.time(batch, job.effort(tokens), job.cuda_graph)
-        return _with_result(row, result, job.allow_mismatch)
+        done = _with_result(row, result, job.allow_mismatch)
+        if not job.case.block or done["status"] == "failed":
+            return done
+        result = bench.time(batch, job.effort(tokens), job.cuda_graph, bare=True)
+        bare = _with_result(row, result, job.allow_mismatch)
+        if not result.ok:
+            verdict = {"status": bare["status"], "note": f"in the bare layer, {bare['note']}"}
+            done = (bare if bare["status"] == "failed" else done) | verdict
+        host = bench.host_us(batch) if tokens == 1 else None
+        return done | {"layer_us": bare["median_us"], "host_us": host}
 
     def ours(self, job: Job) -> Iterator[Row]:
         """One row for each token count, whatever goes wrong."""
@@ -203,6 +226,6 @@ class Run:
             "autotune": False,
             "enable_pdl": None,
             "allow_output_mismatch": False,
-            **_routing_columns(replace(task.layer.case, from_logits=False)),
+            **_routing_columns(replace(task.layer.case, from_logits=task.layer.case.block)),
         }
         return _with_result(row, outcome.result) if outcome.result else row

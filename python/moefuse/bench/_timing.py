@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import torch
 
+_HOST_ROUNDS = 15
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -121,3 +123,15 @@ class Round:
         time.sleep(effort.rest_seconds)
         per_call = [1e6 * seconds / len(self.outputs) for seconds in durations]
         return Timing(statistics.median(per_call), statistics.pstdev(per_call))
+
+
+def host_us(run: Callable[[], Sequence[torch.Tensor]], device: torch.device) -> float:
+    """How long each of the calls that `run` makes keeps the host, which does not wait for a GPU."""
+    per_call = []
+    for _ in range(_HOST_ROUNDS):
+        start = time.perf_counter()
+        count = len(run())
+        per_call.append(1e6 * (time.perf_counter() - start) / count)
+        if device.type == "cuda":  # A full queue would make the host wait.
+            torch.cuda.synchronize()
+    return statistics.median(per_call)

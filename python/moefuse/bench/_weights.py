@@ -1,6 +1,6 @@
 """Random weights, made on the device where they are used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,29 @@ class Weights:
     def nbytes(self) -> int:
         """As the library's table of formats lays them out, so scales are included."""
         return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
+
+    def first_expert(self) -> dict[str, Any]:
+        """Its plain matrices and biases, by name."""
+
+        def first(value: Any) -> Any:
+            if isinstance(value, mf.QuantizedTensor):
+                return replace(value, **{part: first(getattr(value, part)) for part in _PARTS})
+            return None if value is None else value[0]
+
+        return {name: first(value) for name, value in vars(self).items()}
+
+
+@dataclass(frozen=True)
+class BlockWeights:
+    """What a block holds beside its routed experts. The router's and the gate's are BF16."""
+
+    router: torch.Tensor
+    shared: Weights | None
+    gate: torch.Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in vars(self).values() if part is not None)
 
 
 def _concatenate(parts: list[Any]) -> torch.Tensor | None:
@@ -71,3 +94,24 @@ def random_weights(case: Case, generator: torch.Generator) -> Weights:
         bias(workload.w1_rows),
         bias(workload.hidden),
     )
+
+
+def random_block_weights(case: Case, count: int, generator: torch.Generator) -> list[BlockWeights]:
+    """The routers are copies of one orthogonal matrix, so that x can be given any logits."""
+    workload, device = case.workload, generator.device
+    # On the CPU, because loading a GPU's solver takes longer than the work.
+    router = torch.empty(workload.experts, workload.hidden)
+    torch.nn.init.orthogonal_(router, generator=torch.Generator().manual_seed(case.seed))
+
+    def gate() -> torch.Tensor:
+        values = torch.randn(1, workload.hidden, generator=generator, device=device)
+        return (values * workload.hidden**-0.5).bfloat16()
+
+    return [
+        BlockWeights(
+            router.to(device, torch.bfloat16),
+            random_weights(case.shared, generator) if case.shared else None,
+            gate() if workload.shared and workload.shared.gate else None,
+        )
+        for _ in range(count)
+    ]

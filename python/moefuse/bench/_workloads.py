@@ -1,6 +1,7 @@
 """What is timed: layers, the named ones among them, and the choices made around a layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from moefuse._plain import GATED
 
@@ -14,6 +15,15 @@ class Routing:
     topk_group: int | None = None
     scale: float | None = None
     bias: bool = False
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A shared expert, in BF16 or in the routed experts' format. Only a whole block has it."""
+
+    intermediate: int
+    bf16: bool = False
+    gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Workload:
     bias: bool = False
     weight_on_input: bool = False
     routing: Routing = Routing()
+    shared: Shared | None = None
+    latent: bool = False  # Whether the model's block has projections around these experts.
 
     def __post_init__(self) -> None:
         for size in ("hidden", "intermediate", "experts", "top_k", "local_experts"):
@@ -71,6 +83,20 @@ class Case:
     input_dtype: str = "bfloat16"
     quantized_input: bool = False
     seed: int = 42
+    block: bool = False  # Whether a call starts from x alone, and adds any shared expert.
+
+    @property
+    def shared(self) -> "Case | None":
+        """A block's shared expert, as a layer of one expert."""
+        shared = self.workload.shared
+        if shared is None or not self.block:
+            return None
+        sizes = {"experts": 1, "top_k": 1, "local_experts": 1, "expert_offset": 0}
+        alone: Any = {"intermediate": shared.intermediate, "weight_on_input": False, **sizes}
+        case = replace(self, workload=replace(self.workload, **alone), block=False)
+        if shared.bf16:
+            return replace(case, format="bf16", act_format="bf16", group_size=None)
+        return case
 
 
 def usual_act_format(format: str) -> str:
@@ -89,15 +115,31 @@ _SUITE = [
     (Workload("qwen3-30b", 2048, 768, 128, 8, 128, routing=_QWEN), ["bf16", "fp8_block", "nvfp4"]),
     (Workload("mixtral-8x7b", 4096, 14336, 8, 2, 8), ["bf16", "fp8_tensor"]),
     (
-        Workload("deepseek-v3-tp8", 7168, 256, 256, 8, 256, routing=_DEEPSEEK),
+        Workload("deepseek-v3-tp8", 7168, 256, 256, 8, 256, routing=_DEEPSEEK, shared=Shared(256)),
         ["fp8_block", "mxfp4"],
     ),
-    (Workload("deepseek-v3-ep8", 7168, 2048, 256, 8, 32, routing=_DEEPSEEK), ["fp8_block"]),
+    (
+        Workload("deepseek-v3-ep8", 7168, 2048, 256, 8, 32, routing=_DEEPSEEK, shared=Shared(256)),
+        ["fp8_block"],
+    ),
     (Workload("gpt-oss-120b", 2880, 2880, 128, 4, 128), ["mxfp4"]),
-    (Workload("kimi-k2-tp8", 7168, 256, 384, 8, 384, routing=_KIMI), ["mxint4"]),
     (
         Workload(
-            "nemotron-3-super", 1024, 2688, 512, 22, 512, activation="relu2", routing=_NEMOTRON
+            "kimi-k2-tp8", 7168, 256, 384, 8, 384, routing=_KIMI, shared=Shared(256, bf16=True)
+        ),
+        ["mxint4"],
+    ),
+    (
+        Workload(
+            "nemotron-3-super",
+            1024,
+            2688,
+            512,
+            22,
+            512,
+            activation="relu2",
+            routing=_NEMOTRON,
+            latent=True,
         ),
         ["bf16"],
     ),
@@ -118,8 +160,13 @@ _OTHERS = [
         ),
         ["mxfp4"],
     ),
-    (Workload("qwen3-next", 2048, 512, 512, 10, 512, routing=_QWEN), ["fp8_block"]),
-    (Workload("glm-4.5-air", 4096, 1408, 128, 8, 128, routing=_GLM), ["bf16"]),
+    (
+        Workload(
+            "qwen3-next", 2048, 512, 512, 10, 512, routing=_QWEN, shared=Shared(512, gate=True)
+        ),
+        ["fp8_block"],
+    ),
+    (Workload("glm-4.5-air", 4096, 1408, 128, 8, 128, routing=_GLM, shared=Shared(1408)), ["bf16"]),
     (
         Workload(
             "nemotron-3-nano",
@@ -130,6 +177,7 @@ _OTHERS = [
             128,
             activation="relu2",
             routing=Routing("deepseek_v3", scale=2.5, bias=True),
+            shared=Shared(3712),
         ),
         ["nvfp4"],
     ),
@@ -140,3 +188,10 @@ WORKLOADS = {workload.name: workload for workload, _ in _SUITE + _OTHERS}
 USUAL_FORMATS = {workload.name: formats for workload, formats in _SUITE + _OTHERS}
 SUITE_WORKLOADS = [workload.name for workload, _ in _SUITE]
 SUITE_TOKENS = [1, 8, 64, 512, 4096, 16384]
+BLOCK_SUITE = {
+    "qwen3-30b": ["bf16", "nvfp4"],
+    "qwen3-next": ["fp8_block"],
+    "deepseek-v3-tp8": ["fp8_block"],
+    "kimi-k2-tp8": ["mxint4"],
+}
+BLOCK_TOKENS = [1, 8, 64, 4096]

@@ -13,7 +13,7 @@ from moefuse.bench._compare import Baseline, compare
 from moefuse.bench._peers import PEERS, pool
 from moefuse.bench._report import layer_label, markdown, print_report
 from moefuse.bench._run import Job, Run
-from moefuse.bench._workloads import SUITE_TOKENS, Case
+from moefuse.bench._workloads import BLOCK_TOKENS, SUITE_TOKENS, Case
 from moefuse.cli._cases import add_layer_arguments, cases, names, positive, user_path
 
 # What an H100 at 700 W sustains, which is where recorded times usually come from.
@@ -22,7 +22,9 @@ _IMAGES = (".png", ".svg", ".pdf")
 
 
 def _add_case_arguments(parser: argparse.ArgumentParser) -> None:
-    add_layer_arguments(parser, usual_tokens="1,8,64,512, and on a GPU 4096,16384")
+    add_layer_arguments(
+        parser, usual_tokens="1,8,64,512, and on a GPU 4096,16384; for blocks 1,8,64,4096"
+    )
     add = parser.add_argument_group("timing").add_argument
     add("--num_iters", "-n", type=positive, metavar="N", help="timed rounds; default: by duration")
     add("--dry_run_iters", "-d", type=int, metavar="N", help="least rounds of warming up")
@@ -108,9 +110,10 @@ def _job(args: argparse.Namespace, case: Case, words: list[str]) -> Job:
         "case_tag",
         "generate_repro_command",
     )
+    usual = BLOCK_TOKENS if case.block else SUITE_TOKENS
     return Job(
         case,
-        args.tokens or [count for count in SUITE_TOKENS if case.device != "cpu" or count <= 512],
+        args.tokens or [count for count in usual if case.device != "cpu" or count <= 512],
         cuda_graph=not args.no_cuda_graph,
         warm_rounds=args.dry_run_iters,
         timed_rounds=args.num_iters,
@@ -170,8 +173,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _peer_names(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
     if args.peers == ["all"]:
-        kinds = {job.case.device.partition(":")[0] for job in jobs}
-        return [name for name, peer in PEERS.items() if peer.device_type in kinds]
+        return [name for name, peer in PEERS.items() if any(peer.suits(job.case) for job in jobs)]
     if unknown := [name for name in args.peers or [] if name not in PEERS]:
         raise ValueError(f"unknown peer {unknown[0]!r}; known: {', '.join(PEERS)}")
     return list(args.peers or [])
@@ -251,6 +253,7 @@ def run(args: argparse.Namespace) -> int:
         if any(
             (
                 args.suite,
+                args.block,
                 args.workload,
                 args.config,
                 args.routine,

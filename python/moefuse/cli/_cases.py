@@ -12,11 +12,13 @@ import moefuse as mf
 from moefuse._quantized import weight_format
 from moefuse.bench import _flashinfer as flashinfer
 from moefuse.bench._workloads import (
+    BLOCK_SUITE,
     SUITE_WORKLOADS,
     USUAL_FORMATS,
     WORKLOADS,
     Case,
     Routing,
+    Shared,
     Workload,
 )
 
@@ -45,7 +47,7 @@ def _counts(text: str) -> list[int]:
 
 def add_layer_arguments(parser: argparse.ArgumentParser, usual_tokens: str) -> None:
     add = parser.add_argument_group("the layer: named, from a config, or by its shape").add_argument
-    add("--suite", action="store_true", help="the standard 11 layers")
+    add("--suite", action="store_true", help="the standard 11 layers, or 5 blocks")
     add("--workload", type=names, metavar="NAME,...", help=", ".join(WORKLOADS))
     add("--config", type=user_path, metavar="PATH", help="a model's config.json, or its folder")
     for flag in _SHAPE:
@@ -68,6 +70,21 @@ def add_layer_arguments(parser: argparse.ArgumentParser, usual_tokens: str) -> N
     add("--tokens", "--num_tokens", type=_counts, metavar="N,...", help=f"default: {usual_tokens}")
     add("--device", help="cpu, cuda or cuda:N; default: the best one here")
     add("--backend", help="force one of those that `moefuse info` lists")
+
+    add = parser.add_argument_group("whole blocks").add_argument
+    add(
+        "--block",
+        action="store_true",
+        help="add the router's GEMM and any shared expert; alone, the suite",
+    )
+    add(
+        "--shared_intermediate_size",
+        type=positive,
+        metavar="N",
+        help="replaces the workload's shared expert, with the next two",
+    )
+    add("--shared_bf16", action="store_true", help="default: the routed experts' format")
+    add("--shared_gate", action="store_true")
 
     add = parser.add_argument_group("this rank's share").add_argument
     for kind, divides in (("tp", "the intermediate size"), ("ep", "the experts")):
@@ -124,7 +141,8 @@ def choose_device(name: str | None) -> str:
 def _sources(args: argparse.Namespace) -> list[tuple[Workload, list[tuple[str, int | None]]]]:
     """Each workload, with the formats and group sizes to run it in."""
     shape = [getattr(args, flag) for flag in _SHAPE]
-    if sum(map(bool, (args.suite, args.workload, args.config, any(shape)))) != 1:
+    suite = args.suite or (args.block and not (args.workload or args.config or any(shape)))
+    if sum(map(bool, (suite, args.workload, args.config, any(shape)))) != 1:
         raise ValueError(
             "give one of --suite, --workload, --config, or a shape: --" + ", --".join(_SHAPE)
         )
@@ -135,7 +153,7 @@ def _sources(args: argparse.Namespace) -> list[tuple[Workload, list[tuple[str, i
         from moefuse.bench._model_config import ModelConfig
 
         config = ModelConfig(args.config)
-        return [(config.workload(), given or [config.format()])]
+        return [(config.workload(args.block), given or [config.format()])]
     if any(shape):
         if missing := [f"--{flag}" for flag, size in zip(_SHAPE, shape, strict=True) if not size]:
             raise ValueError(f"the shape lacks {', '.join(missing)}")
@@ -148,14 +166,13 @@ def _sources(args: argparse.Namespace) -> list[tuple[Workload, list[tuple[str, i
             )
         ]
     sources = []
-    for name in args.workload or SUITE_WORKLOADS:
+    for name in args.workload or (BLOCK_SUITE if args.block else SUITE_WORKLOADS):
         if name not in WORKLOADS:
             raise ValueError(f"unknown workload {name!r}; known: {', '.join(WORKLOADS)}")
-        usual: list[tuple[str, int | None]] = [(format, None) for format in USUAL_FORMATS[name]]
+        formats = BLOCK_SUITE[name] if suite and args.block else USUAL_FORMATS[name]
+        usual: list[tuple[str, int | None]] = [(format, None) for format in formats]
         # The suite's formats are fixed, so there --format selects among them.
-        chosen = (
-            [pair for pair in usual if not given or pair in given] if args.suite else given or usual
-        )
+        chosen = [pair for pair in usual if not given or pair in given] if suite else given or usual
         sources.append((WORKLOADS[name], chosen))
     if not any(chosen for _, chosen in sources):
         raise ValueError(f"no layer of the suite has the format {', '.join(args.format)}")
@@ -189,6 +206,25 @@ def _routing(workload: Workload, args: argparse.Namespace) -> Routing:
     )
 
 
+def _shared(workload: Workload, args: argparse.Namespace) -> Shared | None:
+    shared, width = workload.shared, args.shared_intermediate_size
+    if (args.shared_bf16 or args.shared_gate) and not width:
+        raise ValueError("--shared_bf16 and --shared_gate need --shared_intermediate_size")
+    if not args.block:
+        if width:
+            raise ValueError("--shared_intermediate_size needs --block")
+        return None
+    if workload.latent:
+        raise NotImplementedError(f"--block does not time {workload.name}'s latent projections")
+    if width:
+        shared = Shared(width, args.shared_bf16, args.shared_gate)
+    if shared is None:
+        return None
+    return replace(
+        shared, intermediate=_share(shared.intermediate, args, "tp", "shared expert's width")
+    )
+
+
 def _adjust(workload: Workload, args: argparse.Namespace) -> Workload:
     """The workload as the flags change it. Its name says how, so no recorded time is misapplied."""
     local = _share(workload.local_experts, args, "ep", "number of experts")
@@ -200,6 +236,7 @@ def _adjust(workload: Workload, args: argparse.Namespace) -> Workload:
         expert_offset=offset,
         weight_on_input=workload.weight_on_input or args.use_routing_scales_on_input,
         routing=_routing(workload, args),
+        shared=_shared(workload, args),
     )
     if (
         args.activation
@@ -210,6 +247,9 @@ def _adjust(workload: Workload, args: argparse.Namespace) -> Workload:
         args.tp_size > 1 and f"tp{args.tp_size}",
         changed.local_experts != workload.local_experts and f"local{changed.local_experts}",
         changed.activation != workload.activation and changed.activation,
+        args.shared_intermediate_size and f"shared{args.shared_intermediate_size}",
+        args.shared_bf16 and "bf16",
+        args.shared_gate and "gated",
     ]
     return replace(changed, name="-".join(filter(None, [workload.name, *marks])))
 
@@ -239,6 +279,8 @@ def cases(args: argparse.Namespace) -> list[Case]:
         raise ValueError("--group_size is for --format int4")
     sources, act_format = _sources(args), args.act_format or "auto"
     quantized_input = args.quantized_input or args.input_dtype == "fp8_e4m3"
+    if args.block and (routine or quantized_input):
+        raise ValueError("--block starts from plain x, so it takes no --routine or quantised input")
     if routine:
         format, act_format = _routine_formats(args)
         sources = [(workload, [(format, None)]) for workload in dict(sources)]
@@ -265,10 +307,12 @@ def cases(args: argparse.Namespace) -> list[Case]:
             backend=args.backend,
             distribution=args.distribution,
             from_logits=args.from_logits
+            or args.block
             or bool(routine.from_logits if routine else args.routing_method),
             input_dtype="bfloat16" if args.input_dtype == "fp8_e4m3" else args.input_dtype,
             quantized_input=quantized_input,
             seed=args.random_seed,
+            block=args.block,
         )
         for workload, formats in sources
         for format, group_size in formats

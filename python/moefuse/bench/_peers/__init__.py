@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from moefuse.bench._problem import Batch, Call, Problem
-from moefuse.bench._workloads import Case
+from moefuse.bench._workloads import Case, Routing, Workload
 
 # The whole layer, from a call's BF16 x, ids and weights to a BF16 output that it allocates.
+# A whole block takes only x.
 Forward = Callable[[Call], torch.Tensor]
 
 
@@ -27,18 +28,35 @@ class Adapter(ABC):
         """The few ways of running this batch that may be the fastest, by name."""
 
 
+def transformers_family(workload: Workload) -> str | None:
+    """The model whose block has the workload's router and shared expert."""
+    routing, gate = workload.routing, workload.shared.gate if workload.shared else None
+    if routing.method == "deepseek_v3":
+        return "deepseek_v3" if gate is False else None
+    if routing in map(Routing, ("softmax", "renormalize", "renormalize_naive")):
+        return {None: "qwen3_moe", True: "qwen2_moe"}.get(gate)
+    return None
+
+
 @dataclass(frozen=True)
 class PeerInfo:
     module: str
     distribution: str  # What pip installs.
-    device_type: str
+    device_type: str | None  # None for any.
     formats: tuple[tuple[str, str], ...]  # Of the weights and of the activations.
     whole_swiglu_only: bool = False  # No ReLU², and no expert parallelism.
+    blocks: bool = False  # Whether it runs whole blocks, and not layers.
+
+    def suits(self, case: Case) -> bool:
+        on_device = self.device_type in (None, torch.device(case.device).type)
+        return on_device and self.blocks == case.block
 
     def refusal(self, case: Case) -> str | None:
         """Why the adapter cannot do this case's work, if it cannot."""
         workload = case.workload
-        if torch.device(case.device).type != self.device_type:
+        if self.blocks != case.block:
+            return "it runs only with --block" if self.blocks else "it has no whole block"
+        if not self.suits(case):
             return f"it runs on {self.device_type}"
         if (case.format, case.act_format) not in self.formats:
             return f"its adapter has no {case.format} weights with {case.act_format} activations"
@@ -57,6 +75,8 @@ class PeerInfo:
             workload.activation != "swiglu" or workload.local_experts != workload.experts
         ):
             return "its adapter has only SwiGLU layers that hold every expert"
+        if case.block and transformers_family(workload) is None:
+            return "it has no block with this router and shared expert"
         if case.input_dtype != "bfloat16" or case.quantized_input:
             return "its adapter takes only BF16 input"
         return None
@@ -85,5 +105,13 @@ PEERS = {
     ),
     "transformers": PeerInfo(
         f"{__name__}.transformers_experts", "transformers", "cpu", _ON_CPU, whole_swiglu_only=True
+    ),
+    "transformers-block": PeerInfo(
+        f"{__name__}.transformers_block",
+        "transformers",
+        None,
+        (*_ON_CPU, _FP8_BLOCK),
+        whole_swiglu_only=True,
+        blocks=True,
     ),
 }

@@ -10,7 +10,7 @@ from moefuse.bench._peers import Adapter, Forward
 from moefuse.bench._problem import Batch, Call, Problem
 
 
-def _parameter(weights: Any) -> torch.nn.Parameter:
+def bf16_parameter(weights: Any) -> torch.nn.Parameter:
     values = weights if isinstance(weights, torch.Tensor) else weights.dequantize(torch.bfloat16)
     return torch.nn.Parameter(values, requires_grad=False)
 
@@ -27,8 +27,8 @@ class Peer(Adapter):
         )
         with torch.device("meta"):
             self.experts = Qwen3MoeExperts(self.config)
-        self.experts.gate_up_proj = _parameter(weights.w1)
-        self.experts.down_proj = _parameter(weights.w2)
+        self.experts.gate_up_proj = bf16_parameter(weights.w1)
+        self.experts.down_proj = bf16_parameter(weights.w2)
 
     @torch.no_grad()
     def _run(self, implementation: str, call: Call) -> torch.Tensor:
