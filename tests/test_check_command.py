@@ -29,7 +29,7 @@ def test_the_report_has_format_size_and_error(samples, capsys):
 
 def test_a_wrong_layer_fails(samples, capsys, monkeypatch):
     call = mf.MoE.__call__
-    monkeypatch.setattr(mf.MoE, "__call__", lambda *arguments: call(*arguments) * 1.03)
+    monkeypatch.setattr(mf.MoE, "__call__", lambda *given, **named: call(*given, **named) * 1.03)
     assert main(["check", str(samples.path("mixtral-bf16"))]) == 1
     assert "FAILED" in capsys.readouterr().out
 

@@ -225,13 +225,21 @@ def test_quantize_with_groups_that_do_not_fit(samples):
     refused(ValueError, path, "quantize='int4'", "experts.0.", "160", "128", quantize="int4")
 
 
-def test_bad_input_to_a_block(samples):
-    block = mf.load_block(samples.path("mixtral-bf16"))
-    with pytest.raises(ValueError, match=r"\[2, 64\].*128"):
-        block(torch.zeros(2, 64))
-    with pytest.raises(TypeError, match="int64"):
-        block(torch.zeros(2, 128, dtype=torch.int64))
-    assert not block(torch.zeros(2, 128)).any()
+@pytest.mark.parametrize("folder", ["mixtral-bf16", "nemotronh-latent-modelopt-w4a16"])
+def test_bad_input_to_a_block(samples, folder):
+    block = mf.load_block(samples.path(folder))
+    hidden = block.hidden_size
+    for run in (block, block.router_logits):
+        with pytest.raises(ValueError, match=f"x has .*48.*{hidden}"):
+            run(torch.zeros(2, 48))
+        with pytest.raises(ValueError, match="x "):
+            run(torch.zeros(()))
+        with pytest.raises(TypeError, match="int64"):
+            run(torch.zeros(2, hidden, dtype=torch.int64))
+        with pytest.raises(TypeError, match="list"):
+            run([0.0] * hidden)
+    assert not block(torch.zeros(2, hidden)).any()
+    assert block(torch.zeros(hidden)).shape == (hidden,)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])

@@ -14,7 +14,8 @@ from checkpoint_tools import (
     random_model,
     relative_error,
 )
-from moefuse.checkpoints._block import Block, Options
+from moefuse.checkpoints._block import Block
+from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._experts import Share
 from moefuse.checkpoints._parallel import Parallel

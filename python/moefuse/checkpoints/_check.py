@@ -114,6 +114,6 @@ def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
     with torch.autocast(device.type, enabled=False):
         expected = _reference(stored, block, x.float(), routes)
     stored.checkpoint.files.close()
-    got = torch.cat([block(x[:tokens]), block._forward(x[tokens:], Routes(ids, weights))])
+    got = torch.cat([block(x[:tokens]), block._compose(x[tokens:], Routes(ids, weights))])
     errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return errors.max().item()

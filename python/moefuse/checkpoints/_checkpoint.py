@@ -146,7 +146,7 @@ class StoredBlock:
         read = partial(self.checkpoint.matrix, has_bias=self.checkpoint.dense_biases)
         return read(into, latent, hidden), read(out_of, hidden, latent)
 
-    def router_matrix(self) -> Matrix:
+    def _router_matrix(self) -> Matrix:
         checkpoint = self.checkpoint
         shape = (checkpoint.num_experts, checkpoint.hidden)
         stored = Stored(self._files, self.prefix + self._family.router, shape)
@@ -160,4 +160,8 @@ class StoredBlock:
             stored = Stored(self._files, prefix, (checkpoint.num_experts, 1))
             bias = stored.take(role, FLOATS, checkpoint.num_experts)
             bias = bias.to(device, torch.float32, copy=True)
-        return Router(**checkpoint.routing(), bias=bias)
+        matrix, logit_bias = self._router_matrix(), None
+        if matrix.bias is not None:
+            logit_bias = matrix.bias.to(device, torch.float32, copy=True)
+        weight = matrix.exact(device)
+        return Router(**checkpoint.routing(), bias=bias, weight=weight, logit_bias=logit_bias)

@@ -137,6 +137,10 @@ class Source:
         """A copy of them all, as the arguments of `MoE` and of its `load_weights`."""
         return stack(self._experts(), (self._count,), self._zero_points, self._device)
 
+    def single(self) -> dict[str, Any]:
+        """A copy of the first, as the arguments of `SharedExpert`."""
+        return stack([self._first], (), self._zero_points, self._device)
+
     def build(self, **options: Any) -> Experts:
         """Packs one expert at a time, so that no second copy of them all exists."""
         weights = stack([self._first], (1,), self._zero_points, self._device)

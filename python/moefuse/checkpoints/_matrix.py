@@ -212,6 +212,12 @@ class Matrix:
             ).dequantize()[0]
         return out
 
+    def exact(self, device: torch.device) -> torch.Tensor:
+        """The values in the first of BF16, FP16 and FP32 that changes none of them."""
+        values = self.dequantize(torch.float32, device)
+        narrowed = (values.to(dtype) for dtype in FLOATS)
+        return next((each for each in narrowed if torch.equal(each.float(), values)), values)
+
 
 def as_slice(part: range) -> slice:
     return slice(part.start, part.stop, part.step)

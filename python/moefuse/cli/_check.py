@@ -8,7 +8,8 @@ from rich.progress import track
 from rich.table import Table
 
 from moefuse._devices import devices
-from moefuse.checkpoints._block import Block, Options, usable_device
+from moefuse.checkpoints._block import Block, usable_device
+from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._check import blank_tensors, router_is_finite, worst_row_error
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from moefuse.checkpoints._block import Block, Options, usable_device
+from moefuse.checkpoints._block import Block, usable_device
+from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._matrix import FLOATS, Stored
 from moefuse.checkpoints._parallel import Parallel
@@ -50,9 +51,10 @@ def _refuse_saving(*arguments: Any, **options: Any) -> None:
 
 
 def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
-    """Packed experts are neither parameters nor buffers, so transformers would leave them out."""
-    experts = sum(module.nbytes for module in model.modules() if isinstance(module, Block))
-    return experts + model.__class__.get_memory_footprint(model, return_buffers)
+    """Experts and routers are neither parameters nor buffers, so transformers would omit them."""
+    blocks: list[Any] = [module for module in model.modules() if isinstance(module, Block)]
+    held = sum(block.nbytes + block.router.weight.nbytes for block in blocks)
+    return held + model.__class__.get_memory_footprint(model, return_buffers)
 
 
 def _require_rotary_dim(model: Any, checkpoint: Checkpoint, size: int) -> None:

@@ -1,0 +1,157 @@
+"""Builds the layers of one rank's part of a stored block."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+
+from moefuse._quantized import weight_format
+from moefuse._router import Router
+from moefuse._shared_expert import SharedExpert
+from moefuse.checkpoints._checkpoint import Expert, StoredBlock
+from moefuse.checkpoints._experts import Experts, Source, cut_width, layout, static_scales
+from moefuse.checkpoints._parallel import Parallel
+from moefuse.checkpoints._stack import count_bytes
+
+
+@dataclass(frozen=True)
+class Options:
+    quantize: str | None = None
+    group_size: int | None = None
+    act_format: str = "auto"
+    allow_requantize: bool = False
+    parallel: Parallel = field(default_factory=Parallel)
+
+    def __post_init__(self) -> None:
+        if self.group_size is not None and self.quantize is None:
+            raise ValueError(f"group_size is {self.group_size}, but it needs quantize='int4'")
+
+
+class Builder:
+    """Reads this rank's routed experts and its part of the shared expert."""
+
+    def __init__(self, stored: StoredBlock, options: Options, device: torch.device) -> None:
+        self._stored = stored
+        self._options = options
+        self._device = device
+        checkpoint = stored.checkpoint
+        self._local = options.parallel.experts.of(checkpoint.num_experts)
+        self._common: dict[str, Any] = {
+            "activation": checkpoint.activation(),
+            "allow_requantize": options.allow_requantize,
+        }
+        self._shared = stored.shared_expert()
+        self._sample = stored.expert(self._local[0] if self._local else 0)
+        if options.quantize and any(matrix.format != "bf16" for matrix in self._sample):
+            raise ValueError(
+                f"quantize is {options.quantize!r}, but the experts of {checkpoint.files.source} "
+                f"are already {self._sample[-1].format}; leave it out to run them as they are"
+            )
+        self._format = weight_format(options.quantize or self._sample[0].format)
+        # A shared expert like the routed ones counts as one of them: it has their static scales,
+        # and `block.experts` includes it.
+        self.shared_is_alike = (
+            self._shared is not None
+            and options.parallel.scheme is None
+            and not (options.quantize or checkpoint.family.shared_gate or checkpoint.has_latent)
+            and layout(self._shared) == layout(self._sample)
+        )
+
+    def _activations(
+        self, format: str, act_format: str, experts: Iterable[Expert], sample: Expert
+    ) -> dict[str, Any]:
+        static = sample[0].format == ("fp8_tensor" if act_format == "auto" else act_format)
+        scales = static_scales(experts) if static and sample[0].input_scale else {}
+        if not scales and format == act_format and act_format in ("fp8_tensor", "nvfp4"):
+            raise ValueError(
+                f"act_format is {act_format!r}, but {self._stored.checkpoint.files.source} has no "
+                "static activation scales, or not for every expert; use 'auto' or 'bf16'"
+            )
+        return {"act_format": act_format, **scales}
+
+    @cached_property
+    def _routed_activations(self) -> dict[str, Any]:
+        """Static scales come from the experts of all ranks, so that every rank rounds alike."""
+        routed = map(self._stored.expert, range(self._stored.checkpoint.num_experts))
+        everyone = chain(routed, [self._shared] if self._shared and self.shared_is_alike else [])
+        return self._activations(self._format, self._options.act_format, everyone, self._sample)
+
+    def _read_routed(self, index: int) -> Expert | None:
+        expert = self._stored.expert(self._local[index])
+        if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
+            size = self._options.group_size
+            try:
+                expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
+            except ValueError as error:
+                name = self._stored.expert_name(self._local[index])
+                raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
+        return cut_width(expert, self._options.parallel.routed_width)
+
+    def _open_shared(self) -> tuple[Source, torch.Tensor | None, dict[str, Any]] | None:
+        """This rank's part, its gate's weight, and the format and scales of its activations."""
+        shared, stored, act_format = self._shared, self._stored, self._options.act_format
+        if shared is None:
+            return None
+        if shared[0].format != self._format and act_format != "bf16":
+            act_format = "auto"
+        activations = (
+            self._routed_activations
+            if self.shared_is_alike
+            else self._activations(shared[0].format, act_format, [shared], shared)
+        )
+        gate = stored.shared_gate()
+        source = Source.open(
+            1,
+            lambda _: cut_width(shared, self._options.parallel.shared_width),
+            lambda _: (
+                f"{stored.checkpoint.files.path()}: "
+                f"{stored.prefix}{stored.checkpoint.family.shared}"
+            ),
+            self._device,
+        )
+        if source is None:
+            return None
+        return source, None if gate is None else gate.exact(self._device), activations
+
+    def routed(self, router: Router, with_shared: bool) -> Experts | None:
+        """None if this rank holds no routed expert."""
+        checkpoint, activations = self._stored.checkpoint, self._routed_activations
+        source = Source.open(
+            len(self._local),
+            self._read_routed,
+            lambda index: self._stored.expert_name(self._local[index]),
+            self._device,
+        )
+        if source is None:
+            return None
+        shared, shared_bytes = None, 0
+        if with_shared and (opened := self._open_shared()):
+            part, gate, own_activations = opened
+            weights = part.single()
+            shared = SharedExpert(**weights, gate_weight=gate, **own_activations)
+            shared_bytes = count_bytes(weights)
+        built = source.build(
+            router=router,
+            shared=shared,
+            num_experts=checkpoint.num_experts,
+            expert_offset=self._local.start,
+            weight_on_input=checkpoint.family.weight_on_input,
+            **self._common,
+            **activations,
+        )
+        return replace(built, nbytes=built.nbytes + shared_bytes)
+
+    def shared_alone(self) -> Experts | None:
+        """A layer of one expert, whose weight is the sigmoid of its gate, or the softmax of 0."""
+        opened = self._open_shared()
+        if opened is None:
+            return None
+        source, gate, activations = opened
+        zeros = torch.zeros(
+            1, self._stored.checkpoint.hidden, dtype=torch.bfloat16, device=self._device
+        )
+        method, weight = ("softmax", zeros) if gate is None else ("sigmoid", gate)
+        return source.build(router=Router(method, 1, weight=weight), **self._common, **activations)
