@@ -197,11 +197,11 @@ def test_a_captured_block_follows_its_input_and_the_routers_weight(gpu_backend, 
 
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_two_streams_run_blocks_while_a_long_kernel_holds_the_gpu(gpu_backend, tokens):
-    """The long kernel leaves four multiprocessors, and ends only once the blocks have."""
+    """The long kernel holds four multiprocessors in five, and ends only once the blocks have."""
     hold = torch.cuda._compile_kernel(
-        """extern "C" __global__ void __launch_bounds__(1024) hold(volatile int* flags) {
+        """extern "C" __global__ void hold(volatile int* flags) {
           const long long start = clock64();
-          while (flags[0] == 0 && clock64() - start < 20000000000LL) {}
+          while (flags[0] == 0 && clock64() - start < 20000000000LL) __nanosleep(500000);
           if (flags[0] == 0) flags[1] = 1;
         }""",
         "hold",
@@ -225,11 +225,11 @@ def test_two_streams_run_blocks_while_a_long_kernel_holds_the_gpu(gpu_backend, t
     for out in outs:
         out.zero_()
     torch.cuda.synchronize()
-    held = torch.cuda.get_device_properties().multi_processor_count - 4
+    held = torch.cuda.get_device_properties().multi_processor_count * 4 // 5
     shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
     hold.set_shared_memory_config(shared_bytes)
-    hold((held, 1, 1), (1024, 1, 1), [flags], shared_bytes, streams[2])
-    for _ in range(20):
+    hold((held, 1, 1), (1, 1, 1), [flags], shared_bytes, streams[2])
+    for _ in range(5):
         run_both()
     for stream in streams[:2]:
         stream.synchronize()

@@ -40,7 +40,7 @@ class SharedExpert:
         require_type("act_format", self.act_format, str, optional=True)
 
     @property
-    def _weights(self) -> tuple[Any, ...]:
+    def _weights(self) -> tuple[Any, Any, Any, Any]:
         return self.w1, self.w2, self.w1_bias, self.w2_bias
 
 

@@ -126,7 +126,8 @@ class Backend {
   [[nodiscard]] virtual std::string_view name() const = 0;
 
   // Throws if the values are beyond this back end. Changes nothing.
-  virtual void check_weights(const ExpertWeights& /*weights*/, Stream /*stream*/) const {}
+  virtual void check_weights(int /*first_row*/, const ExpertWeights& /*weights*/,
+                             Stream /*stream*/) const {}
 
   // Whether calls read W1 (gemm 1) or W2 (gemm 2) in place, in the caller's layout.
   [[nodiscard]] virtual bool borrows_weights(int gemm) const = 0;

@@ -4,6 +4,10 @@ set(portable_code "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE shared_kernels CONFIGURE_DEPENDS *.cu)
+# A file that ends in _sm90.cu is for Hopper alone.
+set(hopper_kernels ${shared_kernels})
+list(FILTER hopper_kernels INCLUDE REGEX "_sm90\\.cu$")
+list(FILTER shared_kernels EXCLUDE REGEX "_sm90\\.cu$")
 
 # The wgmma kernel is compiled once for each policy, so that builds run in parallel.
 file(READ weights/codecs/policy.h policy_table)

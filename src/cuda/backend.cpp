@@ -58,11 +58,11 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] std::string_view name() const override { return name_; }
 
-  void check_weights(const ExpertWeights& weights, Stream stream) const override {
+  void check_weights(int first_row, const ExpertWeights& weights, Stream stream) const override {
     const DeviceGuard guard(spec_.device.index);
     for (int i = 0; i < 2; ++i) {
-      require_packable(gemms_[i], weights.gemm(i), spec_.allow_requantize, &constants_->scratch,
-                       stream);
+      require_packable(gemms_[i], weights.gemm(i), first_row, spec_.allow_requantize,
+                       &constants_->scratch, stream);
     }
   }
 

@@ -158,7 +158,7 @@ int ExpertRows::checked_count(int first_row, const Weights& weights) const {
 void ExpertRows::write_rows(int first_row, const Weights& weights,
                             std::span<const ActivationParams> params, Stream stream) {
   const ExpertWeights experts = validated(weights, stream);
-  backend_->check_weights(experts, stream);
+  backend_->check_weights(first_row, experts, stream);
   Weights source = weights;
   const std::vector<Part> parts = parts_of(source);
   const auto target_of = [&](const Part& part) {

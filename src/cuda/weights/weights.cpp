@@ -120,8 +120,21 @@ void bind_weights(GemmWeights& weights, const GemmSource& in_place,
   });
 }
 
-void require_packable(const GemmWeights& weights, const GemmSource& source, bool may_round,
-                      int* scratch, Stream stream) {
+CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks) {
+  const bool packed = is_packed(weights.policy);
+  const auto row_stride = static_cast<cuuint64_t>(weights.row_stride[half]);
+  const cuuint32_t piece = packed ? weights.chunk_bytes / 2 : input_row_bytes(weights);
+  const cuuint32_t element = packed ? 8 : 1;
+  return tensor_map(weights.data[packed ? 0 : half], packed,
+                    {piece / element, packed ? row_stride / piece : 1,
+                     static_cast<cuuint64_t>(packed ? weights.units() : weights.features),
+                     static_cast<cuuint64_t>(weights.experts)},
+                    {piece, row_stride, static_cast<cuuint64_t>(weights.expert_stride[half])},
+                    packed ? Box{piece / element, 2 * chunks, rows, 1} : Box{128, 1, rows, 1});
+}
+
+void require_packable(const GemmWeights& weights, const GemmSource& source, int first_row,
+                      bool may_round, int* scratch, Stream stream) {
   const bool to_fp8 = has_fp8_operands(weights.policy);
   if (to_fp8 && may_round) return;
   int expert = find_inexact_expert(weights.policy, source.first.weights, scratch, stream);
@@ -130,7 +143,7 @@ void require_packable(const GemmWeights& weights, const GemmSource& source, bool
   }
   if (expert < 0) return;
   throw UnsupportedError(
-      std::string(source.name) + ".scale of expert " + std::to_string(expert) +
+      std::string(source.name) + ".scale of expert " + std::to_string(first_row + expert) +
       (to_fp8 ? " gives weights that FP8 cannot hold exactly; pass allow_requantize=True to round "
                 "them, or use act_format bf16"
               : " spans more than 2^100 over blocks that are not zero; the GPU takes that only if "

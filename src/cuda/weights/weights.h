@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/runtime/tensor_map.h"
 
 namespace moefuse::cuda {
 
@@ -20,10 +21,15 @@ void list_rows(const GemmWeights& weights, std::string_view name, std::vector<Ro
 void bind_weights(GemmWeights& weights, const GemmSource& in_place,
                   std::span<std::byte* const>& own);
 
+// For the copy engine. In place, a box is 128 bytes of `rows` rows of one half, and its corner is
+// {byte, 0, row, expert}. Packed, it is `chunks` chunks of `rows` units, from {0, 2 * chunk, unit,
+// expert}: a chunk is two pieces, because a box's side is at most 256 elements.
+CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks);
+
 // Throws if packing could not keep the values exactly, and may not round them. `scratch` is on the
 // device.
-void require_packable(const GemmWeights& weights, const GemmSource& source, bool may_round,
-                      int* scratch, Stream stream);
+void require_packable(const GemmWeights& weights, const GemmSource& source, int first_row,
+                      bool may_round, int* scratch, Stream stream);
 
 // Throws unless rows [first_row, first_row + count) unpack to what was packed.
 void require_unpackable(const GemmWeights& weights, std::string_view name, int first_row, int count,
