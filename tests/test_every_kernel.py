@@ -39,15 +39,49 @@ def check(arguments, tokens, top_k, tactics=lambda layer: [None], poison=False, 
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
-def test_both_gemm_kernels_on_ragged_sizes(pair):
+def test_every_gemm_kernel_on_ragged_sizes(pair):
     arguments = random_arguments(CPU, *pair, experts=2, hidden=272, intermediate=144, bias=True)
 
-    def widest_of_each_kernel(layer):
-        tactics = sorted(layer.tactics(170, 1), key=tile_tokens)
+    def last_of_each_kernel(tactics):
         return {tactic.kernel: tactic for tactic in tactics}.values()
 
-    check(arguments, 1, 2)
-    check(arguments, 170, 1, widest_of_each_kernel)
+    check(arguments, 1, 2, lambda layer: last_of_each_kernel(layer.tactics(1, 2)[::-1]))
+    check(
+        arguments,
+        170,
+        1,
+        lambda layer: last_of_each_kernel(sorted(layer.tactics(170, 1), key=tile_tokens)),
+    )
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+@pytest.mark.parametrize("tokens", [1, 2, 20])
+def test_a_whole_block_with_rings_that_go_round(format, tokens):
+    sizes = {"hidden": 4096, "intermediate": 256}
+    act_format = format if format == "fp8_block" else "bf16"
+    routed = random_arguments(CPU, format, act_format, experts=8, **sizes)
+    alone = random_arguments(CPU, experts=1, seed=1, **sizes)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(n, 4096, generator=generator).bfloat16() for n in (tokens, 9))
+    weight /= 64
+    router = mf.Router("renormalize", 8, weight=weight[:8])
+    gate = (x.float() @ weight[8:].float().T).sigmoid()
+    expected = Expected(routed, x, router(router.logits(x)), on_gpu=True)
+    expected += Expected(alone, x, mf.Routes(torch.zeros_like(gate).int(), gate), on_gpu=True)
+    shared = mf.SharedExpert(alone["w1"][0].cuda(), alone["w2"][0].cuda(), weight[8:].cuda())
+    layer = mf.MoE(**map_weights(routed, torch.Tensor.cuda), router=router.to(0), shared=shared)
+    tactics = layer.tactics(tokens)
+    for tactic in [each for each in tactics if each.kernel == "gemv"] or tactics[:1]:
+        layer.force_tactic(tactic)
+        assert expected.mismatch(layer(x.cuda()).cpu()) is None, tactic
+
+
+@pytest.mark.parametrize("pair", [("nvfp4", "fp8_token"), ("int4/32z", "bf16")], ids="-".join)
+def test_packing_and_unpacking_a_row(pair):
+    arguments = random_arguments(CPU, *pair, experts=1, hidden=96, intermediate=96, bias=True)
+    layer = mf.MoE(**map_weights(arguments, torch.Tensor.cuda), capacity=2)
+    layer.pack_expert(1, **layer.unpack_expert(0))
+    assert torch.equal(layer.unpack_expert(1)["w2"].data.cpu(), arguments["w2"].data[0])
 
 
 @pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("fp8_block", "fp8_block")], ids="-".join)

@@ -156,23 +156,19 @@ class GpuBackend final : public Backend {
     const bool has_logits = pass.logits.experts > 0 || gate.experts > 0;
     if (has_logits) compute_logits(pass.logits, gate, problem_.limits.multiprocessors, queue);
 
-    // A kernel that stages x would need the routes first.
+    if (pass.routing.tokens > 0) route(pass.routing, queue);
+
     const bool is_direct =
         chain.takes_x_as_it_is() && (shared == nullptr || shared->takes_x_as_it_is());
-    const RoutingJob* routing = pass.routing.tokens > 0 ? &pass.routing : nullptr;
-    if (routing != nullptr &&
-        (!is_direct || routing->rule.num_experts > chain.forms().most_routed_experts)) {
-      route(*std::exchange(routing, nullptr), queue);
-    }
     const Combine sum = chain.last_sum();
     const bool combines = pass.finalize && chain.forms().combines && side == nullptr && !serial;
     for (const auto gemm : {&Chain::gemm1, &Chain::gemm2}) {
       Launch step = (chain.*gemm)();
-      if (shared != nullptr) step.shared = &(shared->*gemm)().gemm;
-      step.routing = routing;
+      std::optional<Launch> beside;
+      if (shared != nullptr) step.shared = &beside.emplace((shared->*gemm)());
       step.combine = combines && step.which == 1 ? &sum : nullptr;
       step.x_is_ready = has_logits && is_direct;
-      chain.family().launch(step, queue);
+      step.family.launch(step, queue);
     }
     if (side != nullptr) side->join();
     if (pass.finalize && !combines) combine(sum, queue);

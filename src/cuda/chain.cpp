@@ -65,7 +65,7 @@ Launch Chain::gemm1() {
   gemm_.output = {kind, kind == Kind::kBf16 ? space_.h_values : space_.h.rows,
                   kind == Kind::kFp8Block ? space_.h.scales : nullptr,
                   kind == Kind::kFp8Static ? static_scale(1) : nullptr, forms_.sorted_h};
-  return {0, gemm_, shape_, pass_.tactic};
+  return {family_, 0, gemm_, shape_, pass_.tactic};
 }
 
 Launch Chain::gemm2() {
@@ -75,7 +75,7 @@ Launch Chain::gemm2() {
   gemm_.output = {.rows = pass_.finalize ? space_.y : static_cast<std::uint8_t*>(pass_.out)};
   if (gemm_.ticket != nullptr) ++gemm_.ticket;
   gemm_.routes_are_ready = true;
-  return {1, gemm_, shape_, pass_.tactic};
+  return {family_, 1, gemm_, shape_, pass_.tactic};
 }
 
 Combine Chain::last_sum() const {

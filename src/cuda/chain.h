@@ -35,7 +35,6 @@ class Chain {
   Chain(const Problem& problem, const Planner& planner, const float* static_scales,
         const Pass& pass, const Queue& queue);
 
-  [[nodiscard]] const Family& family() const { return family_; }
   [[nodiscard]] const Forms& forms() const { return forms_; }
 
   // Whether GEMM1 reads the caller's BF16 rows, with no kernel before it.

@@ -48,18 +48,19 @@ struct Forms {
   bool sorted_h = false;            // h lies in the sort's order, and not by pair.
   std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
   GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
-  int most_routed_experts = 0;  // Up to this many, its kernels can choose the routes themselves.
-  bool combines = false;        // GEMM2 can do the last sum.
+  bool combines = false;  // GEMM2 can do the last sum.
 };
+
+class Family;
 
 // One launch. What a family has not offered to do is null.
 struct Launch {
+  const Family& family;
   int which;  // 0 for GEMM1, 1 for GEMM2.
   const Gemm& gemm;
   PassShape shape;
   Tactic tactic;
-  const Gemm* shared = nullptr;  // The SharedExpert's GEMM.
-  const RoutingJob* routing = nullptr;
+  const Launch* shared = nullptr;  // The SharedExpert's, by the same kind of family.
   const Combine* combine = nullptr;
   bool x_is_ready = false;  // Even while the predecessor runs.
 };

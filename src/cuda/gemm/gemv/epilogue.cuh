@@ -2,129 +2,141 @@
 // row.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_fp16.h>
 
-#include "cuda/gemm/gemv/input.cuh"
+#include "cuda/gemm/gemv/steps.cuh"
 
 namespace moefuse::cuda::gemv {
 
-// Calls visit(which, index) for this warp's items of both jobs.
-template <typename Visit>
-__device__ __forceinline__ void for_own_items(const Work& work, const Visit& visit) {
-  const int routed = local_slots().items[0];
-  const int all = routed + local_slots().items[1];
-#pragma unroll 1
-  for (int i = warp_index(); i < all; i += work.warps) {
-    visit(i >= routed ? 1 : 0, i >= routed ? i - routed : i);
-  }
-}
-
-__device__ __forceinline__ int half_of(const GemmWeights& weights) {
-  return weights.gated ? lane_index() / kStripRows : 0;
-}
-
-__device__ __forceinline__ int feature_of(const GemmWeights& weights, int unit) {
-  return unit * weights.unit_features() + (lane_index() & (weights.unit_features() - 1));
-}
-
-// Starts the copies, which would otherwise cost the epilogue a trip to DRAM.
-__device__ __forceinline__ void fetch_terms(const Job& job, int index) {
-  const Gemm& gemm = job.gemm;
-  const Item& item = item_of(job, index);
-  const int lane = lane_index();
-  if (lane < ExpertTerms::kWords - 1) {
-    copy_word_async(shared_address(item.scales) + 4 * lane, gemm.term_address(item.expert, lane));
-  }
-  if (!gemm.weights.has_row_terms) return;
-  const RowTerms* row = gemm.weights.terms_of(item.expert, half_of(gemm.weights),
-                                              feature_of(gemm.weights, item.unit));
-  const std::uint32_t to = shared_address(&item + 1) + sizeof(RowTerms) * lane;
-  copy_word_async(to, &row->scale);
-  copy_word_async(to + 4, &row->bias);
-}
-
-// The warps' shares, in a fixed order, with scales and bias.
-__device__ __forceinline__ float projected(const Job& job, int index, unsigned share) {
-  const Item& item = item_of(job, index);
-  const int first_team = index * job.steps / share;
-  const int last_team = ((index + 1) * job.steps - 1) / share;
-  const float* sums = shared_at<float>(job.sums_offset) + lane_index();
-  float sum = 0;
-#pragma unroll 4
-  for (int i = (index + first_team) << job.split_log2;
-       i < (index + last_team + 1) << job.split_log2; ++i) {
-    sum += sums[i * kUnitRows];
-  }
-  const RowTerms row = job.gemm.weights.has_row_terms
-                           ? reinterpret_cast<const RowTerms*>(&item + 1)[lane_index()]
-                           : RowTerms{1.0F, 0.0F};
-  float factor = input_factor(job, item.row);
-  if (job.gemm.input.weighted) factor *= local_slots().weight[item.entry];
-  return sum * (item.scales[half_of(job.gemm.weights)] * row.scale) * factor + row.bias;
-}
-
-// The table of weighted results, which is in the first block of the cluster.
-__device__ __forceinline__ float* results_of(const Work& work, int turn) {
-  float* table = shared_at<float>(work.results_offset);
-#if __CUDA_ARCH__ >= 900
-  if (work.cluster > 1) table = cooperative_groups::cluster_group::map_shared_rank(table, 0);
-#endif
-  return table + turn * (work.jobs[0].gemm.routes.slots() + 1) * kUnitRows + lane_index();
-}
-
+// Made well before the sums exist, so that its loads and its arithmetic are off the critical path.
 template <bool kIsGemm2>
-__device__ __forceinline__ void finish_item(const Work& work, int which, int index) {
-  const Job& job = work.jobs[which];
-  const Gemm& gemm = job.gemm;
-  const GemmWeights& weights = gemm.weights;
-  const Slots& slots = local_slots();
-  const Item& item = item_of(job, index);
-  float value = projected(job, index, slots.team_steps[which]);
-  if constexpr (!kIsGemm2) {
-    const float up = __shfl_xor_sync(kAllLanes, value, kStripRows);
-    const auto apply = [&](auto kind) { value = activate<kind>(value, up, item.activation); };
-    if (weights.activation == ActivationKind::kSwiglu) {
-      apply(std::integral_constant<ActivationKind, ActivationKind::kSwiglu>{});
+class Finisher {
+ public:
+  // `index` counts the block's routed items, and then its shared ones.
+  __device__ __forceinline__ Finisher(const Work& work, const Entries& entries,
+                                      const int (&items)[2], int index) {
+    if (index >= items[0] + items[1]) return;
+    const bool is_shared = index >= items[0];
+    const Job& job = work.jobs[is_shared ? 1 : 0];
+    const Gemm& gemm = job.gemm;
+    const GemmWeights& weights = gemm.weights;
+    const int item = is_shared ? index - items[0] : index;
+    const Step step = shared_at<Step>(job.steps_offset)[item * job.slices];
+    const int expert = is_shared ? 0 : __shfl_sync(kAllLanes, entries.expert, step.entry);
+    const int slot = is_shared ? 0 : __shfl_sync(kAllLanes, entries.slot, step.entry);
+    const int half = weights.gated ? lane_index() / kStripRows : 0;
+    const int feature =
+        step.unit * weights.unit_features() + (lane_index() & (weights.unit_features() - 1));
+    which_ = is_shared ? 1 : 0;
+    sums_ = job.sums_offset + item * job.shares * kSumsBytes + sizeof(float) * lane_index();
+    pair_ = token_index() * gemm.routes.slots() + slot;
+    scale_ = weights.expert_scales[expert].scales[half];
+    if (weights.has_row_terms) row_ = *weights.terms_of(expert, half, feature);
+    if (gemm.input.tensor_scale != nullptr) factor_ = *gemm.input.tensor_scale;
+    if constexpr (!kIsGemm2) params_ = weights.activation_params[expert];
+    if (kIsGemm2 && work.combine.out != nullptr) {
+      if (is_shared) {
+        weight_ = work.combine.shared.weight(token_index());
+      } else if (work.combine.weighted) {
+        weight_ = gemm.routes.weight(token_index(), slot);
+      }
+      const int entry = is_shared ? entries.count : step.entry;
+      place_ = work.results_offset + sizeof(float) * lane_index() +
+               (step.turn * (work.jobs[0].gemm.routes.slots() + 1) + entry) * kSumsBytes;
     } else {
-      with_activation(weights.activation, apply);
+      place_ = feature < weights.features && half == 0 ? feature : -1;
     }
   }
-  const std::uint32_t rounded = round_pair(value, 0.0F);
-  if (kIsGemm2 && work.combine.out != nullptr) {
-    const float weight = which == 1              ? slots.shared_weight
-                         : work.combine.weighted ? slots.weight[item.entry]
-                                                 : 1.0F;
-    results_of(work, item.turn)[item.entry * kUnitRows] = weight * low_value(rounded);
-    return;
+
+  __device__ __forceinline__ void run(const Work& work) const {
+    if (which_ < 0) return;
+    const Job& job = work.jobs[which_];
+    const Gemm& gemm = job.gemm;
+    float sums[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < job.shares; first += 12) {
+#pragma unroll
+      for (int i = 0; i < 12; ++i) {
+        if (first + i < job.shares) sums[i % 4] += shared_at<float>(sums_)[(first + i) * kUnitRows];
+      }
+    }
+    float factor = factor_;
+    if (gemm.has_row_factors()) factor *= gemm.row_factor(pair_, kIsGemm2 ? pair_ : token_index());
+    float value =
+        ((sums[0] + sums[1]) + (sums[2] + sums[3])) * (scale_ * row_.scale) * factor + row_.bias;
+    if constexpr (!kIsGemm2) {
+      const float up = __shfl_xor_sync(kAllLanes, value, kStripRows);
+      const auto apply = [&](auto kind) { value = activate<kind>(value, up, params_); };
+      if (gemm.weights.activation == ActivationKind::kSwiglu) {
+        apply(std::integral_constant<ActivationKind, ActivationKind::kSwiglu>{});
+      } else {
+        with_activation(gemm.weights.activation, apply);
+      }
+    }
+    const std::uint32_t rounded = round_pair(value, 0.0F);
+    if (kIsGemm2 && work.combine.out != nullptr) {
+      const float weighted = weight_ * low_value(rounded);
+      if (cluster_rank(work) == 0) {
+        *shared_at<float>(place_) = weighted;
+      } else {
+        wgmma::send_word(wgmma::in_block(address_at(place_), 0), bits_of(weighted),
+                         wgmma::in_block(address_at(0), 0));
+      }
+    } else if (place_ >= 0) {
+      reinterpret_cast<std::uint16_t*>(
+          gemm.output.rows)[std::int64_t{pair_} * gemm.weights.features + place_] = rounded;
+    }
   }
-  const int feature = feature_of(weights, item.unit);
-  if (feature >= weights.features || half_of(weights) != 0) return;
-  const int pair = token_index() * gemm.routes.slots() + (which == 1 ? 0 : slots.slot[item.entry]);
-  reinterpret_cast<std::uint16_t*>(
-      gemm.output.rows)[std::int64_t{pair} * weights.features + feature] = rounded;
+
+ private:
+  int which_ = -1;
+  int sums_ = 0;
+  int pair_ = 0;
+  int place_ = 0;  // The feature, or else the offset among the cluster's results.
+  float scale_ = 0;
+  RowTerms row_{1.0F, 0.0F};
+  float factor_ = 1.0F;
+  float weight_ = 1.0F;
+  ActivationParams params_{};
+};
+
+// The whole block calls it, with the Finisher of item `warp`.
+template <bool kIsGemm2>
+__device__ __forceinline__ void finish_items(const Work& work, const int (&items)[2], int warp,
+                                             Finisher<kIsGemm2> finisher) {
+  __syncthreads();
+#pragma unroll 1
+  for (int index = warp;;) {
+    finisher.run(work);
+    index += work.warps;
+    if (index >= items[0] + items[1]) return;
+    finisher = {work, Entries::of(work.jobs[0].gemm.routes), items, index};
+  }
 }
 
-// By the first block of the cluster, in slot order.
-__device__ __forceinline__ void combine_results(const Work& work) {
+// By the first block of a cluster, in slot order.
+__device__ __forceinline__ void combine_results(const Work& work, int terms, int warp) {
   const Combine& job = work.combine;
-  const int entries = local_slots().count + (work.jobs[1].units > 0 ? 1 : 0);
 #pragma unroll 1
-  for (int turn = warp_index(); unit_of(work, turn) < work.jobs[0].units; turn += work.warps) {
+  for (int turn = warp; unit_of(work, turn) < work.jobs[0].units; turn += work.warps) {
     const float* results = shared_at<float>(work.results_offset) + lane_index() +
-                           turn * (work.jobs[0].gemm.routes.slots() + 1) * kUnitRows;
+                           turn * (job.routes.slots() + 1) * kUnitRows;
     float sum = 0;
-#pragma unroll 4
-    for (int entry = 0; entry < entries; ++entry) sum += results[entry * kUnitRows];
+#pragma unroll 1
+    for (int first = 0; first < terms; first += 12) {
+#pragma unroll
+      for (int i = 0; i < 12; ++i)
+        sum += first + i < terms ? results[(first + i) * kUnitRows] : 0.0F;
+    }
     const int feature = unit_of(work, turn) * kUnitRows + lane_index();
     if (feature >= job.hidden) continue;
     const std::int64_t index = std::int64_t{token_index()} * job.hidden + feature;
-    if (job.out_dtype == DType::kFloat32) {
-      static_cast<float*>(job.out)[index] = sum;
+    if (job.out_dtype == DType::kBFloat16) {
+      static_cast<std::uint16_t*>(job.out)[index] = round_pair(sum, 0.0F);
     } else if (job.out_dtype == DType::kFloat16) {
       static_cast<__half*>(job.out)[index] = __float2half_rn(sum);
     } else {
-      static_cast<std::uint16_t*>(job.out)[index] = round_pair(sum, 0.0F);
+      static_cast<float*>(job.out)[index] = sum;
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/gemm/gemv/geometry.h"
+#include "cuda/gemm/mma/geometry.h"
 
 namespace moefuse::cuda::gemv {
 int knob(const char* name, int value);  // TUNING
@@ -54,10 +55,7 @@ class GemvFamily final : public Family {
     const auto quantizes = [&](int which) {
       return mma::quantizes_input(problem_.gemms[which], problem_.spec.act_format, 1, 1);
     };
-    return {.sorter = Sorter::kNobody,
-            .quantizes = {quantizes(0), quantizes(1)},
-            .most_routed_experts = knob("G_ROUTE", kMaxRoutedExperts),
-            .combines = true};
+    return {.sorter = Sorter::kNobody, .quantizes = {quantizes(0), quantizes(1)}, .combines = true};
   }
 
   [[nodiscard]] bool takes_shared(const PassShape& shape, const Tactic& tactic,
@@ -65,15 +63,30 @@ class GemvFamily final : public Family {
     return knob("G_SHARED", 1) && fits(shape, tactic, &shared);
   }
 
-  void prepare() override { configure(problem_.limits); }
+  void prepare() override {
+    configure(problem_.limits);
+    for (int i = 0; i < 2; ++i) maps_[i] = maps_of(problem_.gemms[i]);
+  }
 
   void launch(const Launch& step, const Queue& queue) const override {
     Work work{.is_gemm2 = step.which == 1, .x_is_ready = step.x_is_ready};
-    work.jobs[0].gemm = step.gemm;
-    if (step.shared != nullptr) work.jobs[1].gemm = *step.shared;
-    if (step.routing != nullptr) work.routing = *step.routing;
     if (step.combine != nullptr) work.combine = *step.combine;
-    plan(work, step.shape, step.tactic, step.shared == nullptr ? nullptr : &step.shared->weights);
+    plan(work, step.shape, step.tactic,
+         step.shared == nullptr ? nullptr : &step.shared->gemm.weights);
+    for (int i = 0; i < (step.shared == nullptr ? 1 : 2); ++i) {
+      const Launch& part = i == 0 ? step : *step.shared;
+      Job& job = work.jobs[i];
+      job.gemm = part.gemm;
+      job.row_segments = ceil_div(
+          job.slices * job.slice_bytes * (job.gemm.input.unquantized ? 2 : 1), kSegmentBytes);
+      work.maps[i] = static_cast<const GemvFamily&>(part.family).maps_[step.which];
+    }
+    static int count = 0;                             // TUNING
+    if (const char* text = std::getenv("G_TRACE")) {  // TUNING
+      work.trace = reinterpret_cast<long long*>(std::atoll(text)) + (count++ % 64) * 132 * 32 * 8;
+    } else {
+      count = 0;
+    }  // TUNING
     launch_work(work, step.shape.tokens, queue);
   }
 
@@ -91,7 +104,7 @@ class GemvFamily final : public Family {
 
   [[nodiscard]] bool fits(const PassShape& shape, const Tactic& tactic,
                           const Problem* shared) const {
-    if (shape.tokens > kMaxTokens || slots(shape) > kMaxSlots) return false;
+    if (shape.tokens > kMaxTokens) return false;
     for (int which = 0; which < 2; ++which) {
       Work work{.is_gemm2 = which == 1};
       plan(work, shape, tactic, shared == nullptr ? nullptr : &shared->gemms[which]);
@@ -99,6 +112,8 @@ class GemvFamily final : public Family {
     }
     return true;
   }
+
+  std::array<WeightMaps, 2> maps_{};
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The gemv family, for a few tokens on compute capability 9.0. Its two launches are a whole block:
-// the first also chooses the routes, the second also combines, and both run the shared expert.
+// The gemv family, for a token or two on compute capability 9.0. Its two launches also run the
+// shared expert, and the second does the last sum.
 #pragma once
 
 #include "cuda/gemm/family.h"

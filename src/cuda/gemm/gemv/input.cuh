@@ -1,73 +1,98 @@
-// Copies a job's input rows into shared memory, whole, and quantises them on the way if asked.
+// Copies the input rows into shared memory, whole, and quantises them on the way if asked.
 #pragma once
 
-#include "cuda/gemm/gemv/items.cuh"
+#include "cuda/gemm/gemv/steps.cuh"
 #include "cuda/gemm/mma/quantize.cuh"
 
 namespace moefuse::cuda::gemv {
 
-__device__ __forceinline__ int row_slices(const Job& job) { return job.steps << job.split_log2; }
+// A lane's 16 bytes of one segment of a row. Rows are padded with zeros to whole slices.
+class Piece {
+ public:
+  // `source` is the row's index in the input, and `row` its index in shared memory.
+  __device__ __forceinline__ void place(const Job& job, std::int64_t source, int row, int segment) {
+    const GemmInput& input = job.gemm.input;
+    const int byte = segment * kSegmentBytes + 16 * lane_index();
+    const int staged = input.unquantized ? byte / 2 : byte;
+    const int row_bytes = job.slices * job.slice_bytes;
+    is_block_scaled_ = job.gemm.weights.policy == PolicyId::kFp8BlockRows;
+    is_unquantized_ = input.unquantized;
+    if (byte < input.row_bytes) from_ = input.rows + source * input.row_bytes + byte;
+    if (staged >= row_bytes) return;
+    to_ = job.input_offset + row * row_bytes + staged;
+    if (is_block_scaled_ && staged % 128 == 0) {
+      scale_to_ = job.scales_offset + sizeof(float) * (row * job.slices + staged / 128);
+      if (!input.unquantized) scale_from_ = input.block_scales + source * job.slices + staged / 128;
+    } else if (!is_block_scaled_ && input.unquantized) {
+      scale_from_ = input.tensor_scale;
+    }
+  }
 
-// The product of a row's scales, as far as they are the same along it.
-__device__ __forceinline__ float& input_factor(const Job& job, int row) {
-  return shared_at<float>(job.scales_offset)[job.input_rows * row_slices(job) + row];
-}
+  __device__ __forceinline__ void load() {
+    if (from_ != nullptr) words_ = load_as<Words<4>>(from_, 0);
+    if (scale_from_ != nullptr) scale_ = *scale_from_;
+  }
 
-// By the block's first `warps` warps. Rows are padded with zeros to whole slices.
-template <bool kIsGemm2>
-__device__ __forceinline__ void stage_input(const Work& work, int which, int warps) {
-  constexpr int kLoads = 2;
-  const Job& job = work.jobs[which];
-  const GemmInput& input = job.gemm.input;
-  const int rows = kIsGemm2 ? local_slots().input_rows[which] : job.units > 0 ? 1 : 0;
-  const auto source_of = [&](int row) {
-    if (!kIsGemm2 || which == 1) return token_index();
-    return token_index() * job.gemm.routes.slots() + local_slots().slot[entry_of(work, row)];
-  };
-  if (rows == 0) return;
-  const bool is_block_scaled = job.gemm.weights.policy == PolicyId::kFp8BlockRows;
-  const float tensor_scale = input.tensor_scale == nullptr ? 1.0F : *input.tensor_scale;
-  const unsigned row_pieces = row_slices(job) * job.slice_bytes / (input.unquantized ? 8 : 16);
-  const int pieces = rows * row_pieces;
-  float* scales = shared_at<float>(job.scales_offset);
+  __device__ __forceinline__ void store() {
+    if (is_unquantized_) {
+      const Words<2> codes = is_block_scaled_
+                                 ? mma::quantize_piece<true>(words_, scale_)
+                                 : mma::quantize_piece<false>(words_, scale_ = 1.0F / scale_);
+      if (to_ != 0) *shared_at<Words<2>>(to_) = codes;
+    } else if (to_ != 0) {
+      *shared_at<Words<4>>(to_) = words_;
+    }
+    if (scale_to_ != 0) *shared_at<float>(scale_to_) = scale_;
+  }
+
+ private:
+  Words<4> words_{};
+  float scale_ = 1.0F;
+  const std::uint8_t* from_ = nullptr;
+  const float* scale_from_ = nullptr;
+  int to_ = 0;
+  int scale_to_ = 0;
+  bool is_block_scaled_ = false;
+  bool is_unquantized_ = false;
+};
+
+// The whole block calls it. Addresses are worked out before `wait`, and the rows are read after it.
+template <bool kIsGemm2, typename Wait>
+__device__ __forceinline__ void stage_input(const Work& work, const Entries& entries,
+                                            bool has_shared, int warp, const Wait& wait) {
+  constexpr int kLoads = kIsGemm2 ? 1 : 3;
+  const Job& main = work.jobs[0];
+  const int rows =
+      kIsGemm2 ? (entries.count + work.cluster - 1 - cluster_rank(work)) >> cluster_log2(work) : 1;
+  const int routed = rows * main.row_segments;
+  const int segments = routed + (has_shared ? work.jobs[1].row_segments : 0);
+  int first = warp;
 #pragma unroll 1
-  for (int first = warp_index() * 32; first < pieces; first += kLoads * warps * 32) {
-    Words<4> words[kLoads] = {};
-    float given_scales[kLoads] = {};
+  do {
+    Piece pieces[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int index = first + i * warps * 32 + lane_index();
-      const int row = kIsGemm2 ? index / row_pieces : 0;
-      const int piece = index - row * row_pieces;
-      if (index >= pieces || 16 * piece >= input.row_bytes) continue;
-      const std::int64_t source = source_of(row);
-      words[i] = load_as<Words<4>>(input.rows + source * input.row_bytes, piece);
-      if (input.block_scales != nullptr) {
-        given_scales[i] = input.block_scales[source * job.gemm.weights.depth_blocks() + piece / 8];
+      const unsigned segment = first + i * work.warps;
+      if (segment >= segments) break;
+      const bool is_routed = segment < routed;
+      int row = 0;
+      int source = token_index();
+      if (kIsGemm2 && is_routed) {
+        row = segment / main.row_segments;
+        source = source * main.gemm.routes.slots() +
+                 __shfl_sync(kAllLanes, entries.slot, entry_of(work, row));
       }
+      pieces[i].place(work.jobs[is_routed ? 0 : 1], source, row,
+                      segment - (is_routed ? row * main.row_segments : routed));
     }
+    if (first == warp) wait();
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int index = first + i * warps * 32 + lane_index();
-      if (index - lane_index() >= pieces) break;
-      if (input.unquantized) {
-        float scale = 1.0F;
-        const Words<2> codes =
-            is_block_scaled ? mma::quantize_piece<true>(words[i], scale)
-                            : mma::quantize_piece<false>(words[i], scale = 1.0F / tensor_scale);
-        if (index >= pieces) continue;
-        shared_at<Words<2>>(job.input_offset)[index] = codes;
-        if (index % 16 == 0) scales[index / 16] = scale;
-      } else if (index < pieces) {
-        shared_at<Words<4>>(job.input_offset)[index] = words[i];
-        if (is_block_scaled && index % 8 == 0) scales[index / 8] = given_scales[i];
-      }
-    }
-  }
-  if (const int row = threadIdx.x; row < rows) {
-    input_factor(job, row) =
-        tensor_scale * (input.row_scales == nullptr ? 1.0F : input.row_scales[source_of(row)]);
-  }
+    for (Piece& piece : pieces) piece.load();
+#pragma unroll
+    for (Piece& piece : pieces) piece.store();
+    first += kLoads * work.warps;
+  } while (first < segments);
+  __syncthreads();
 }
 
 }  // namespace moefuse::cuda::gemv
