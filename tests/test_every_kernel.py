@@ -126,3 +126,26 @@ def test_both_routing_kernels(tokens):
     router = mf.Router("deepseek_v3", 8, n_group=8, topk_group=4)
     logits = torch.randn(tokens, 256, generator=torch.Generator().manual_seed(0))
     assert torch.equal(router(logits.cuda()).ids.cpu(), route(router, logits)[0].ids)
+
+
+@pytest.mark.parametrize("bias", [None, torch.zeros(130)], ids=["plain", "biased"])
+def test_softmax_in_a_block(bias):
+    router = mf.Router("softmax", 8, bias=bias)
+    logits = torch.randn(2, 130, generator=torch.Generator().manual_seed(0))
+    ids = router.to(torch.device("cuda"))(logits.cuda()).ids
+    assert torch.equal(ids.cpu(), route(router, logits)[0].ids)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 135, 2064), (513, 1, 48), (9, 11, 272), (9, 11, 4112), (260, 381, 784)], ids=str
+)
+def test_every_kernel_of_the_routers_gemm(shape, dtype):
+    tokens, experts, depth = shape
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(tokens, depth, generator=generator).bfloat16()
+    weight = torch.randn(experts, depth, generator=generator).to(dtype)
+    bias = torch.randn(experts, generator=generator).to(dtype)
+    got = mf.Router("softmax", 1, weight=weight.cuda(), logit_bias=bias.cuda()).logits(x.cuda())
+    exact = x.double() @ weight.double().T + bias.double()
+    torch.testing.assert_close(got.cpu().double(), exact, rtol=0, atol=2e-3)

@@ -141,19 +141,25 @@ def test_ties_across_lanes_groups_and_signed_zeros(device):
 
 
 @pytest.mark.parametrize(
-    ("method", "experts", "top_k", "groups"),
+    ("method", "experts", "top_k", "options"),
     [
         ("deepseek_v3", 256, 8, {"n_group": 8, "topk_group": 4}),
         ("deepseek_v3", 96, 32, {"n_group": 3, "topk_group": 1}),
         ("deepseek_v3", 512, 22, {}),
         ("sqrt_softplus", 1000, 6, {}),
         ("topk_sigmoid", 65, 32, {}),
+        ("topk", 130, 4, {}),
+        ("renormalize", 512, 10, {}),
+        ("softmax", 160, 6, {}),
+        ("softmax", 128, 8, {"bias": None}),
+        ("softmax", 1000, 8, {"bias": None, "renormalize": True}),
     ],
 )
-def test_a_token_routes_alike_in_short_and_long_batches(method, experts, top_k, groups, device):
+def test_a_token_routes_alike_in_short_and_long_batches(method, experts, top_k, options, device):
     torch.manual_seed(0)
-    bias = None if method == "topk_sigmoid" else torch.randn(experts, device=device).round() / 8
-    router = mf.Router(method, top_k, bias=bias, **groups)
+    bias = torch.randn(experts, device=device).round() / 8
+    takes_bias = method not in ("topk_sigmoid", "topk", "renormalize")
+    router = mf.Router(method, top_k, **{"bias": bias if takes_bias else None, **options})
     logits = torch.randn(300, experts, device=device)
     logits[::2] = logits[::2].round()  # Ties.
     logits[0], logits[1, ::3], logits[2, 5:], logits[3] = 0, math.inf, -math.inf, math.nan

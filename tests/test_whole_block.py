@@ -64,6 +64,12 @@ class Block:
 def test_logits_keep_the_precision_of_both_sides(device, dtype, weight_dtype):
     random = Random(device, 0)
     shapes = [(1, 1, 16), (1, 384, 7168), (7, 130, 272), (13, 20, 1040), (70, 72, 528)]
+    if device.type == "cuda":
+        # A vector on one side, then rows that a cluster shares, then tiles of every width.
+        shapes += [(1, 135, 2032), (1, 9, 2064), (1, 401, 4096), (1, 133, 8208), (601, 1, 4112)]
+        shapes += [(3, 9, 4112), (8, 381, 7168), (15, 500, 4096), (64, 250, 4096), (61, 379, 4352)]
+        shapes += [(260, 381, 976), (2000, 250, 976), (4000, 381, 976), (4000, 512, 528)]
+        shapes += [(4000, 700, 528), (120, 1000, 4096), (128, 2048, 272)]
     for tokens, experts, depth in [*shapes, (4100, 200, 144)]:
         x = random.normal(tokens, depth).to(dtype)
         weight = random.normal(experts, depth).to(weight_dtype)
@@ -72,7 +78,8 @@ def test_logits_keep_the_precision_of_both_sides(device, dtype, weight_dtype):
         exact = x.double() @ weight.double().T + bias.double()
         assert got.dtype == torch.float32
         # Rounding one side to FP16 would err by 3e-4 of the root, and to two BF16 terms by 2e-5.
-        assert (got - exact).square().mean().sqrt() < (4e-6 if depth < 1000 else 1e-5) * depth**0.5
+        error = (got - exact).square().mean().sqrt()
+        assert error < (4e-6 if depth < 1000 else 1e-5) * depth**0.5, (tokens, experts, depth)
 
 
 def test_the_last_bit_of_an_fp32_weight_decides_a_route(backend):

@@ -7,8 +7,8 @@ namespace moefuse::cuda {
 
 struct Queue;
 
-// One kernel for both jobs, either of which may be empty. It releases its successor only once its
-// predecessor has ended, so the successor can read the call's inputs at once.
+// One of the jobs may be empty. On a few tokens they share a kernel. It releases its successor only
+// once its predecessor has ended, so the successor can read the call's inputs at once.
 void compute_logits(const LogitsJob& first, const LogitsJob& second, int multiprocessors,
                     const Queue& queue);
 

@@ -2,8 +2,7 @@
 // multiplication, so that both round alike.
 #pragma once
 
-#include "cuda/runtime/launch.cuh"
-#include "cuda/weights/codecs/bf16x2.h"
+#include "cuda/routing/loads.cuh"
 #include "formats/routing.h"
 
 namespace moefuse::cuda {
@@ -32,9 +31,7 @@ struct RawRow {
   }
 
   __device__ __forceinline__ float decode(DType dtype, int i) const {
-    const float half = fp16_value(bits[i], 0);
-    const float wide = float_from_bits(bits[i] << (dtype == DType::kBFloat16 ? 16 : 0));
-    return dtype == DType::kFloat16 ? half : wide;
+    return decode_float(bits[i], dtype);
   }
 };
 

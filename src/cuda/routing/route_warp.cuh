@@ -24,7 +24,7 @@ __device__ __forceinline__ SoftmaxTerms softmax_terms(Score score, const float (
   if (score == Score::kSoftmaxSelected) return {largest, 1.0F};
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) sum += expf(logits[i] - largest);
+  for (int i = 0; i < kHeld; ++i) sum = __fadd_rn(sum, expf(logits[i] - largest));
   return {largest, 1.0F / warp_sum(sum)};
 }
 
