@@ -130,11 +130,14 @@ struct Inbox {
       wgmma::arrive_expecting(shared_address(&barrier), sizeof(totals));
     }
     __syncwarp();
-    wgmma::sync_cluster();
+    // A plain arrival would be a fence on all of memory.
+    asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
+                     : "memory");
   }
 
   // True in the warps that get the sums.
   __device__ __forceinline__ bool add(float (&own)[kTotals], int part) {
+    asm volatile("barrier.cluster.wait;" ::: "memory");  // Until every inbox is open.
     const int owner = threadIdx.x / 32 % kParts;
     const int place = threadIdx.x / (32 * kParts) * 32 + threadIdx.x % 32;
     const std::uint32_t to = wgmma::in_block(shared_address(&totals[0][part][place]), owner);

@@ -10,31 +10,6 @@ namespace moefuse::cuda {
 inline constexpr int kLanes = 32;
 inline constexpr unsigned kAllLanes = ~0U;
 
-// A lane's elements of a row, as loaded. Decoding them later lets all the loads overlap.
-template <int kHeld>
-struct RawRow {
-  std::uint32_t bits[kHeld] = {};
-
-  __device__ __forceinline__ void load(const void* data, DType dtype, std::int64_t start, int count,
-                                       int lane) {
-    const auto load_from = [&](const auto* row) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        if (i * kLanes + lane < count) bits[i] = row[i * kLanes + lane];
-      }
-    };
-    if (dtype == DType::kFloat32) {
-      load_from(static_cast<const std::uint32_t*>(data) + start);
-    } else {
-      load_from(static_cast<const std::uint16_t*>(data) + start);
-    }
-  }
-
-  __device__ __forceinline__ float decode(DType dtype, int i) const {
-    return decode_float(bits[i], dtype);
-  }
-};
-
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) {
