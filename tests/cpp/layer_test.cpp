@@ -65,6 +65,43 @@ TEST_F(Layer, RunsInSlicesOnEveryBackEndAndAfterAMove) {
   }
 }
 
+TEST_F(Layer, AWholeBlockRunsFromXAlone) {
+  // The logit, and so the routed expert's weight, is x[0] / 4 + 3. The gate is sigmoid(0).
+  std::vector<float> router_weight(kSize);
+  std::vector<float> gate_weight(kSize);
+  router_weight[0] = 0.25F;
+  float logit_bias = 3;
+  options.router = {.method = RoutingMethod::kTopK,
+                    .top_k = 1,
+                    .weight = {router_weight.data(), DType::kFloat32, {}, 2, {1, kSize}},
+                    .logit_bias = {&logit_bias, DType::kFloat32, {}, 1, {1}}};
+  const QuantizedView matrix{.data = {eye.data(), DType::kBFloat16, {}, 2, {kSize, kSize}}};
+  options.shared = {.weights = {.w1 = matrix, .w2 = matrix},
+                    .gate_weight = {gate_weight.data(), DType::kFloat32, {}, 2, {1, kSize}},
+                    .activation = Activation{ActivationKind::kIdentity}};
+  options.slice_tokens = 2;
+
+  std::vector<float> logits(kTokens);
+  router_logits(*options.router, {x.data(), DType::kFloat32, {}, 2, {kTokens, kSize}},
+                {logits.data(), DType::kFloat32, {}, 2, {kTokens, 1}});
+  EXPECT_THAT(logits, testing::ElementsAre(0.75F, 4.75F, 8.75F, 12.75F, 16.75F));
+
+  for (const std::string& backend : backends({})) {
+    options.backend = backend;
+    const MoE layer(weights, options);
+    Call call = call_for(layer);
+    call.routes = {};
+    for (const bool routed_only : {false, true}) {
+      call.routed_only = routed_only;
+      layer.run(call);
+      for (std::size_t index = 0; index < x.size(); ++index) {
+        const float routed = logits[index / kSize] * std::max(x[index], 0.0F);
+        EXPECT_EQ(out[index], routed + (routed_only ? 0 : x[index] / 2)) << backend;
+      }
+    }
+  }
+}
+
 TEST_F(Layer, TakesItsMemoryFromTheAllocatorAndACallTakesNone) {
   std::vector<std::weak_ptr<void>> blocks;
   options.expert_map = {0, -1};
