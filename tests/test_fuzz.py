@@ -14,16 +14,23 @@ from moefuse.fuzz._case import METHODS, draw_case
 from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, map_parts
 from moefuse.fuzz._trial import run_case
 
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 # Each seed with what it is kept for, so that a change to the generator cannot hollow it out.
 CURATED = {
+    3: {"tokens": 1, "router_weight": True, "shared_gate": True, "shard": "offset"},
+    8: {"tokens": 1, "router_input": True, "shared_gate": True, "unfinalized": True},
     9: {"act_format": "fp8_block", "quantized_x": True, "replayed": True},
     10: {"act_format": "nvfp4", "extreme": True},
     20: {"act_format": "mxfp4", "duplicates": True},
     31: {"format": "mxint4", "input": "packed"},
-    71: {"act_format": "fp8_tensor", "batch_invariant": True},
+    63: {"tokens": 2, "act_format": "fp8_block", "shared_act_format": "fp8_token"},
+    64: {"tokens": 1, "router_input": True, "shared": True, "quantized_x": True},
+    71: {"act_format": "fp8_tensor", "batch_invariant": True, "router_weight": True},
     99: {"act_format": "fp8_token", "shard": "map", "empty_slots": 0.5},
+    125: {"router_weight": True, "shared": True, "slice_tokens": 40, "reloaded": True},
     174: {"format": "mxint4", "input": "logits"},
     177: {"format": "mxint4", "input": "logits", "method": "deepseek_v3"},
+    180: {"tokens": 1, "router_weight": True, "shared_gate": True, "replayed": True},
     515: {"method": "hash", "unfinalized": True},
     981: {"format": "bf16", "shared_experts": 2, "replayed": True},
     3890: {"act_format": "fp8_block", "intermediate": 32, "tokens": 303},  # Exact ties in h.
@@ -31,6 +38,8 @@ CURATED = {
 # Four-bit weights with gate rows first, and tokens for expert 0. All but the last have four-bit
 # activations too, whose rounding would hide the most.
 FOUR_BIT = [389, 531, 835, 606]
+# A router's weight and logit_bias, and a gated shared expert: with one token, and with many.
+BLOCKS = [2674, 929]
 
 
 @pytest.mark.parametrize("seed", CURATED)
@@ -49,9 +58,20 @@ def test_a_few_hundred_seeds_reach_every_choice():
         "method": METHODS,
         "input": ["logits", "routes", "packed"],
         "shard": ["offset", "map"],
+        "router_weight_dtype": FLOATS,
+        "router_input_dtype": FLOATS,
+        "logit_bias_dtype": FLOATS,
+        "shared_gate_dtype": FLOATS,
+        "shared_act_format": ACT_FORMATS,
+        "shared_activation": ACTIVATIONS,
     }.items():
         assert {each[name] for each in traits if each.get(name)} == set(choices)
     assert any(0 < each.get("slice_tokens", 0) < each["tokens"] for each in traits)
+    assert {each.get("shared_format") for each in traits} >= set(FORMATS) - set(INT4_FORMATS)
+    blocks = [each for each in traits if each["router_weight"] and each["shared"]]
+    assert sum(each["tokens"] <= 2 for each in blocks) > len(blocks) / 4
+    for name in ("unfinalized", "batch_invariant", "quantized_x", "replayed", "shared_w2_bias"):
+        assert any(each[name] for each in blocks), name
 
 
 def swapped_nibbles(w1, w2, **options):
@@ -112,6 +132,52 @@ class ReadsStaleWorkspace(mf.MoE):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_planted_fault_is_caught(device, seed, build, words):
+    case, backend = draw_case(seed), mf.backends(device)[0]
+    assert run_case(case, device, backend).faults == []
+    assert words in "\n".join(run_case(case, device, backend, build).faults)
+
+
+def without_the_shared_expert(**arguments):
+    return mf.MoE(**arguments)._without_shared()
+
+
+def ignored_gate(shared, **arguments):
+    return mf.MoE(**arguments, shared=replace(shared, gate_weight=None))
+
+
+def ignored_logit_bias(router, **arguments):
+    return mf.MoE(**arguments, router=replace(router, logit_bias=None))
+
+
+class RoundedInTheCall(mf.MoE):
+    def __call__(self, x, routing, *, router_input, **options):
+        if routing is None:
+            routing = self.router.logits(x if router_input is None else router_input).bfloat16()
+        return super().__call__(x, routing, **options)
+
+
+class RoundedEverywhere(RoundedInTheCall):
+    class Router(mf.Router):
+        def logits(self, x):
+            return super().logits(x).bfloat16().float()
+
+    def __init__(self, router, **arguments):
+        super().__init__(**arguments, router=self.Router(**vars(router)))
+
+
+@pytest.mark.parametrize("seed", BLOCKS)
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (without_the_shared_expert, "rows are wrong"),
+        (ignored_gate, "rows are wrong"),
+        (ignored_logit_bias, "logits are wrong"),
+        (RoundedInTheCall, "given logits: the bits differ"),
+        (RoundedEverywhere, "logits are wrong"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_of_a_whole_block_is_caught(device, seed, build, words):
     case, backend = draw_case(seed), mf.backends(device)[0]
     assert run_case(case, device, backend).faults == []
     assert words in "\n".join(run_case(case, device, backend, build).faults)

@@ -10,14 +10,17 @@ import torch
 import moefuse as mf
 from moefuse._plain import ACT_FORMATS, ACTIVATIONS, GATED
 from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, Random, group_of, random_arguments
-from moefuse.fuzz._oracle import Arguments, route
+from moefuse.fuzz._oracle import Arguments, logits_of, route
 
 _WITH_BIAS = ["softmax", "deepseek_v3", "sigmoid_renorm", "minimax2", "sigmoid", "sqrt_softplus"]
 _FIXED_SUM = ["renormalize", "renormalize_naive", "llama4", "topk"]
 METHODS = [*_WITH_BIAS, *_FIXED_SUM, "topk_sigmoid", "hash"]
 _FP32_RANGE = [torch.bfloat16, torch.float32]
 _FLOATS = [*_FP32_RANGE, torch.float16]
+_ACT_FORMATS = ["bf16"] * 4 + ACT_FORMATS
 _CPU = torch.device("cpu")
+# A second stream of choices, under which the tests' curated seeds have many tokens.
+_BLOCK_STREAM = 1995
 
 # These keep a case to some tens of milliseconds of reference arithmetic.
 _MOST_WEIGHTS = 400_000  # In w2.
@@ -27,7 +30,11 @@ _MOST_VALUES = 100_000  # In the rows that either GEMM reads.
 
 @dataclass
 class Case:
-    """`routes` are the reference's. The layer gets them, or else `logits` and `input_ids`."""
+    """`routes` are the reference's. A layer gets them only if it has no router.
+
+    Otherwise it gets `input_ids`, and `logits` or else what its router's weight multiplies:
+    `router_input`, or x. `shared` describes the shared expert as a layer of one expert.
+    """
 
     seed: int
     arguments: Arguments
@@ -36,6 +43,9 @@ class Case:
     logits: torch.Tensor | None
     input_ids: torch.Tensor | None
     traits: dict[str, Any]  # Every choice that was made, by name.
+    router_input: torch.Tensor | None = None
+    shared: Arguments | None = None
+    gate_weight: torch.Tensor | None = None
 
 
 @dataclass
@@ -64,21 +74,31 @@ class _Dice:
         return int((max(1, int(most)) + 1) ** self.source.random())
 
 
-def _draw_shape(dice: _Dice) -> Arguments:
-    act_format = dice.pick("act_format", ["bf16"] * 4 + ACT_FORMATS)
-    formats = [each for each in FORMATS if mf.is_supported(each.split("/")[0], act_format)]
+def _formats(act_format: str, hidden: int = 0) -> list[str]:
+    """Those that run with `act_format`, and whose groups divide `hidden`."""
+    fitting = (each for each in FORMATS if hidden % group_of(each) == 0)
+    return [each for each in fitting if mf.is_supported(each.split("/")[0], act_format)]
+
+
+def _draw_formats(dice: _Dice, act_formats: list[str], hidden: int = 0) -> tuple[Arguments, int]:
+    """Also what H and I must be multiples of."""
+    act_format = dice.pick("act_format", [each for each in act_formats if _formats(each, hidden)])
+    formats = _formats(act_format, hidden)
     format = dice.source.choice(formats)
-    format = dice.pick("format", INT4_FORMATS if format in INT4_FORMATS else [format])
+    int4_formats = [each for each in INT4_FORMATS if hidden % group_of(each) == 0]
+    format = dice.pick("format", int4_formats if format in INT4_FORMATS else [format])
     w2_format = dice.pick("w2_format", formats if dice.source.random() < 0.15 else [format])
     group = max(group_of(format), group_of(w2_format))
+    return {"format": format, "w2_format": w2_format, "act_format": act_format}, group
+
+
+def _draw_shape(dice: _Dice) -> Arguments:
+    formats, group = _draw_formats(dice, _ACT_FORMATS)
     # One long side reaches the kernels that split a dot product.
     limits = dice.source.choice([(512, 512), (512, 512), (4096, 128), (128, 4096)])
     hidden, intermediate = (group * dice.up_to(limit // group) for limit in limits)
     most_experts = min(dice.source.choice([8, 16, 300]), _MOST_WEIGHTS / hidden / intermediate)
-    return {
-        "format": format,
-        "w2_format": w2_format,
-        "act_format": act_format,
+    return formats | {
         "hidden": dice.note("hidden", hidden),
         "intermediate": dice.note("intermediate", intermediate),
         "experts": dice.note("experts", 1 + dice.up_to(most_experts - 1)),
@@ -209,8 +229,66 @@ def _draw_x(dice: _Dice, values: Random, tokens: int, hidden: int) -> torch.Tens
     return x.to(dice.pick("x_dtype", dice.floats()))
 
 
+def _add_router_weight(dice: _Dice, values: Random, case: Case, favour: torch.Tensor) -> None:
+    """Draws a token again until no logits that FP32 could give would change its experts."""
+    tokens, depth = case.x.shape
+    # Extreme x would saturate the scores, and quantised x is not routed on.
+    is_apart = dice.traits["extreme"] or dice.traits["quantized_x"]
+    if dice.chance("router_input", 1 if is_apart else 0.25):
+        depth = dice.note("router_depth", 16 * dice.up_to(min(448, _MOST_VALUES / 16 / tokens)))
+        dtype = dice.pick("router_input_dtype", _FLOATS)
+        case.router_input = torch.empty(tokens, depth, dtype=dtype)
+    weight = values.normal(len(favour), depth) / depth**0.5
+    tensors: Any = {"weight": weight.to(dice.pick("router_weight_dtype", _FLOATS))}
+    if dtype := dice.pick("logit_bias_dtype", [None, None, *_FLOATS]):
+        tensors["logit_bias"] = (values.normal(len(favour)) / 4 + favour).to(dtype)
+    router = case.arguments["router"] = replace(case.arguments["router"], **tensors)
+    case.logits = None
+    rows = case.x if case.router_input is None else case.router_input
+    close = torch.ones(tokens, dtype=torch.bool)
+    while close.any():
+        rows[close] = values.normal(int(close.sum()), depth).to(rows.dtype)
+        logits, doubts = logits_of(router, rows)
+        case.routes, close = route(router, logits, case.input_ids, doubts)
+
+
+def _add_shared(whole: _Dice, values: Random, case: Case, gains: tuple[float, float]) -> None:
+    """Its traits have the names of the layer's, after "shared_"."""
+    (tokens, hidden), layer = case.x.shape, case.arguments
+    dice = _Dice(whole.source, {"extreme": whole.traits["extreme"]})
+    is_alike = whole.traits["quantized_x"] or dice.source.random() < 0.4
+    options, group = _draw_formats(
+        dice, [layer["act_format"]] if is_alike else _ACT_FORMATS, hidden
+    )
+    most = min(_MOST_WEIGHTS / hidden, _MOST_PRODUCTS / hidden / tokens, _MOST_VALUES / tokens)
+    options["intermediate"] = dice.note("intermediate", group * dice.up_to(most / group))
+    inherited = ["act_format"] if is_alike else []
+    has_one_activation = all(
+        whole.traits.get(f"{key}_values", 0) <= 1 for key in ("alpha", "beta", "limit")
+    )
+    if dice.chance("own_activation", 0.4 if has_one_activation else 1):
+        options |= {"gate_up": "gate_first"} | _draw_activation(dice, 1)
+    else:
+        options |= {name: layer[name] for name in ("activation", "gate_up") if name in layer}
+        inherited += ["activation", "gate_up"]
+    dice.note("inherits", inherited)
+    seed = dice.source.getrandbits(32)
+    case.shared = random_arguments(
+        _CPU, experts=1, hidden=hidden, gains=gains, seed=seed, **options
+    )
+    _vary_storage(dice, case.shared, values)
+    if case.shared.pop("allow_requantize", False):
+        layer["allow_requantize"] = True
+    if dice.chance("gate", 0 if whole.traits["quantized_x"] else 0.5):
+        largest = case.x.double().norm(dim=1).max().item() or 1  # No gate saturates.
+        dtype = dice.pick("gate_dtype", dice.floats())
+        case.gate_weight = (values.normal(1, hidden) / largest).to(dtype)
+    whole.traits |= {f"shared_{name}": value for name, value in dice.traits.items()}
+
+
 def draw_case(seed: int) -> Case:
     dice, values = _Dice(random.Random(seed)), Random(_CPU, 2 * seed + 1)
+    block_dice = _Dice(random.Random(f"{_BLOCK_STREAM} {seed}"), dice.traits)
     options = _draw_shape(dice)
     hidden, intermediate, stored = (options[key] for key in ("hidden", "intermediate", "experts"))
     options |= _draw_activation(dice, stored) | _draw_placement(dice, stored)
@@ -218,7 +296,8 @@ def draw_case(seed: int) -> Case:
     top_k = dice.note("top_k", dice.up_to(min(experts, 32)))
     pairs = min(_MOST_PRODUCTS / hidden / intermediate, _MOST_VALUES / max(hidden, intermediate))
     most_tokens = min(pairs / (top_k + options["shared_experts"]), 1000)
-    tokens = dice.note("tokens", max(dice.up_to(most_tokens), dice.up_to(most_tokens)))
+    tokens = max(dice.up_to(most_tokens), dice.up_to(most_tokens))
+    tokens = block_dice.pick("tokens", [1, 1, 2] + [tokens] * 7)  # Few have kernels of their own.
     options |= _draw_schedule(dice, tokens)
     options["weight_on_input"] = dice.chance("weight_on_input", 0.15)
     if dice.chance("extreme", 0.2):
@@ -243,4 +322,9 @@ def draw_case(seed: int) -> Case:
     dice.chance("unfinalized", 0.12)
     dice.chance("reloaded", 0.1)
     dice.chance("replayed", 0.25)
-    return Case(seed, arguments, x, routes, logits, input_ids, dice.traits)
+    case = Case(seed, arguments, x, routes, logits, input_ids, dice.traits)
+    if block_dice.chance("router_weight", 0.6 * (logits is not None)):
+        _add_router_weight(block_dice, values, case, favour)
+    if block_dice.chance("shared", 0.4):
+        _add_shared(block_dice, values, case, options.get("gains", (1, 1)))
+    return case

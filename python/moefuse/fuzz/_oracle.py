@@ -61,39 +61,59 @@ def local_slots(arguments: Arguments, routes: mf.Routes) -> tuple[torch.Tensor, 
     return torch.cat([local, extra], 1), torch.cat([weights, torch.ones_like(extra)], 1)
 
 
-def _best(keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices of each row's largest keys, and how far the last leads the next."""
-    ranked, order = torch.nn.functional.pad(keys, (0, 1), value=-math.inf).sort(
-        dim=-1, descending=True, stable=True
-    )
-    return order[..., :count], ranked[..., count - 1] - ranked[..., count]
+def logits_of(router: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits, and how far from them sums in FP32 may lie.
+
+    Each of the K additions, and a few that join partial sums, may cut the last bit off a sum that
+    is about as large as the result plus the norm of its terms.
+    """
+    x, weight = x.double(), router.weight.double()
+    bias = x.new_zeros(()) if router.logit_bias is None else router.logit_bias.double()
+    sums = x @ weight.T
+    sizes = sums.abs() + (x.square() @ weight.square().T).sqrt() + bias.abs()
+    return sums + bias, (x.shape[-1] + 64) * 2.0**-23 * sizes
+
+
+def _best(keys: torch.Tensor, doubts: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    """The indices of each row's largest keys, and whether another key could take their place."""
+    ids = keys.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+    rival = (keys + doubts).scatter(-1, ids, -math.inf).amax(-1)
+    lead = (keys - doubts).gather(-1, ids).amin(-1) - rival
+    return ids, (lead != 0) & (lead < 2e-6)
 
 
 def route(
-    router: mf.Router, logits: torch.Tensor, input_ids: torch.Tensor | None = None
+    router: mf.Router,
+    logits: torch.Tensor,
+    input_ids: torch.Tensor | None = None,
+    doubts: torch.Tensor | None = None,
 ) -> tuple[mf.Routes, torch.Tensor]:
-    """The routes, and for each token whether its choice is too close for FP32 to be sure of."""
+    """The routes, and for each token whether its choice is too close for FP32 to be sure of.
+
+    `doubts` says how far each logit may be off. Softmax aside, no score moves further than that.
+    """
     method, logits = router.method, logits.double()
+    doubts = torch.zeros_like(logits) if doubts is None else doubts
     if method in ("softmax", "renormalize", "renormalize_naive"):
         scores = logits.softmax(-1)
+        doubts = scores * (doubts + doubts.amax(-1, keepdim=True)).expm1()
     elif method in ("sqrt_softplus", "hash"):
         scores = torch.nn.functional.softplus(logits).sqrt()
     else:
         scores = logits if method == "topk" else logits.sigmoid()
     keys = scores if router.bias is None else scores + router.bias
-    leads = []
+    close = torch.zeros_like(keys[..., 0], dtype=torch.bool)
     if router.n_group and router.topk_group:
         groups = keys.unflatten(-1, (router.n_group, -1))
-        kept, lead = _best(groups.topk(2).values.sum(-1), router.topk_group)
-        leads.append(lead)
+        of_two = 2 * doubts.view_as(groups).amax(-1)
+        kept, close = _best(groups.topk(2).values.sum(-1), of_two, router.topk_group)
         mask = torch.full_like(groups[..., 0], -math.inf).scatter(-1, kept, 0)
         keys = (groups + mask[..., None]).flatten(-2)
-    ids, lead = _best(keys, router.top_k)
-    close = torch.stack([(each > 0) & (each < 2e-6) for each in [*leads, lead]]).any(0)
+    ids, last_is_close = _best(keys, doubts, router.top_k)
     if router.table is not None:
         ids = router.table[input_ids].long()
     weights = scores.gather(-1, ids)
     free = method in ("softmax", "llama4", "topk", "sigmoid", "topk_sigmoid")
     if not free if router.renormalize is None else router.renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
-    return mf.Routes(ids.int(), (weights * (router.scale or 1)).float()), close
+    return mf.Routes(ids.int(), (weights * (router.scale or 1)).float()), close | last_is_close

@@ -1,7 +1,7 @@
 """Runs one case on one back end, in every way that must give the same answer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from moefuse.fuzz._bounds import Bounds
 from moefuse.fuzz._buffers import Captured, guarded, same_bits
 from moefuse.fuzz._case import Case
 from moefuse.fuzz._layers import map_weights, weights_of
+from moefuse.fuzz._oracle import logits_of, route
 
 _GUARD = 256
 
@@ -38,13 +39,14 @@ class _Trial:
         self.layer = self._build(build, backend)
         self.tokens, self.top_k = case.routes.ids.shape
 
-        ids, weights = routes_to_native(case.routes) if case.logits is None else (None, None)
-        given = {"x": case.x, "ids": ids, "weights": weights}
+        ids, weights = (None, None) if self.layer.router else routes_to_native(case.routes)
+        given = {"x": case.x, "ids": ids, "weights": weights, "router_input": case.router_input}
         given |= {"logits": case.logits, "input_ids": case.input_ids}
         self.given = {name: tensor for name, tensor in given.items() if tensor is not None}
         self.finalize = not self.traits["unfinalized"]
         plain = self.finalize and not self.traits["quantized_x"]
-        slots = 1 if self.finalize else self.top_k + self.layer.shared_experts
+        shared = self.layer.shared_experts + self.traits["shared"]
+        slots = 1 if self.finalize else self.top_k + shared
         out = torch.empty(
             self.tokens * slots, case.x.shape[1], dtype=case.x.dtype if plain else torch.bfloat16
         )
@@ -63,34 +65,48 @@ class _Trial:
 
         arguments: dict[str, Any] = self.case.arguments | {"backend": backend}
         if router := arguments.get("router"):
-            arguments["router"] = router.to(self.device)
+            tensors = {name: place(each) for name, each in router._tensors().items()}
+            arguments["router"] = replace(router, **tensors)
+        if shared := self.case.shared:
+            own = map_weights(shared, lambda part: place(part)[0])
+            own |= dict.fromkeys(self.traits["shared_inherits"])
+            gate = None if self.case.gate_weight is None else place(self.case.gate_weight)
+            arguments["shared"] = mf.SharedExpert(gate_weight=gate, **own)
         if not self.traits["reloaded"]:
             return build(**map_weights(arguments, place))
         layer = build(**map_weights(map_weights(arguments, rotate), place))
         layer.load_weights(**weights_of(map_weights(arguments, place)))
         return layer
 
-    def call(self, rows: slice = slice(None)) -> torch.Tensor:
+    def call(self, rows: slice = slice(None), **instead: torch.Tensor | None) -> torch.Tensor:
         """Fills the output and the workspace with NaN first."""
-        inputs: Any = {name: self.tensors[name][rows] for name in self.given}
+        inputs: Any = {name: self.tensors[name][rows] for name in self.given} | instead
         x, count = inputs["x"], len(inputs["x"])
         if self.traits["quantized_x"]:
             scale = self.case.arguments.get("x_scale")
             x = mf.quantize_activations(x, self.layer.act_format, tensor_scale=scale)
+        routing = inputs.get("logits")
         if "weights" in inputs:
             routing = mf.Routes(inputs["ids"], inputs["weights"])
-        else:
-            routing = mf.Routes.from_packed(inputs["ids"]) if "ids" in inputs else inputs["logits"]
+        elif "ids" in inputs:
+            routing = mf.Routes.from_packed(inputs["ids"])
         out, workspace = self.tensors["out"], self.tensors["workspace"].fill_(255)
         out.view(torch.uint8).fill_(255)
         options = {"out": out[: len(out) // self.tokens * count], "workspace": workspace}
-        options["input_ids"] = inputs.get("input_ids")
+        options |= {name: inputs.get(name) for name in ("input_ids", "router_input")}
         if self.finalize:
             return self.layer(x, routing, finalize=True, **options).clone()
         outputs, weights, places = self.layer(x, routing, finalize=False, **options)
         places = places.view_as(weights).long()
         terms = weights[..., None].double() * outputs[places]
         return torch.where(places[..., None] >= 0, terms, 0).sum(1).float()
+
+    def logits(self) -> torch.Tensor:
+        """The library's own, computed pass by pass as a call computes them."""
+        router: Any = self.layer.router
+        rows = self.tensors.get("router_input", self.tensors["x"])
+        sizes = [each.tokens for each in self.layer.plan(self.tokens, self.top_k).passes]
+        return torch.cat([router.logits(part) for part in rows.split(sizes)])
 
     def replay(self) -> torch.Tensor:
         """Runs on other input, then again on the real one: by a CUDA graph where there is one."""
@@ -131,6 +147,27 @@ class _Trial:
                 yield f"{name} was changed"
 
 
+def _check_logits(case: Case, logits: torch.Tensor, faults: list[str]) -> mf.Routes:
+    """The routes that follow from the library's logits."""
+    router = case.arguments["router"]
+    exact, doubts = logits_of(router, case.x if case.router_input is None else case.router_input)
+    shares = ((logits - exact).abs() / doubts).nan_to_num(torch.inf)
+    if wrong := int((shares > 1).sum()):
+        faults.append(f"{wrong} logits are wrong, by up to {shares.max():.3g} times the allowance")
+    return route(router, logits, case.input_ids)[0]
+
+
+def _bounds_of(case: Case, routes: mf.Routes, on_gpu: bool) -> Bounds:
+    bounds = Bounds(case.arguments, case.x, routes, on_gpu)
+    if case.shared is None:
+        return bounds
+    gates = case.x.new_ones(len(case.x), 1, dtype=torch.float64)
+    if case.gate_weight is not None:
+        gates = (case.x.double() @ case.gate_weight.double().T).sigmoid()
+    everyone = mf.Routes(torch.zeros_like(gates, dtype=torch.int32), gates)
+    return bounds + Bounds(case.shared, case.x, everyone, on_gpu)
+
+
 def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE) -> Outcome:
     """`build` makes the layer that is put to the test."""
     trial = _Trial(case, device, backend, build)
@@ -138,6 +175,9 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     results["default"] = trial.call()
     results |= {str(tuple(tactic)): trial.call() for tactic in trial.forced_tactics()}
     invariant = case.traits["batch_invariant"]
+    logits = trial.logits() if case.traits["router_weight"] else None
+    if logits is not None and not invariant:  # Such a layer sums its logits in one fixed way.
+        results["given logits"] = trial.call(logits=logits, router_input=None)
     alone = trial.call(slice(trial.tokens - 1, None)).cpu() if invariant else None
     # One copy and one wait, since other processes may share the GPU.
     results = dict(zip(results, torch.stack(list(results.values())).cpu(), strict=True))
@@ -150,10 +190,11 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     outcome.faults += [
         f"{name}: the bits differ from a plain call's"
         for name in differing
-        if invariant or name == "replay"
+        if invariant or name in ("replay", "given logits")
     ]
 
-    bounds = Bounds(case.arguments, case.x, case.routes, device.type == "cuda")
+    routes = case.routes if logits is None else _check_logits(case, logits.cpu(), outcome.faults)
+    bounds = _bounds_of(case, routes, device.type == "cuda")
     for name, got in (differing | {"default": default}).items():
         if fault := bounds.mismatch(got):
             outcome.faults.append(f"{name}: {fault}")
