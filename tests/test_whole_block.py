@@ -315,6 +315,22 @@ def test_quantised_x_reaches_a_shared_expert_that_reads_its_format(backend, toke
         other.layer(codes, router_input=x)
 
 
+def test_x_alone_may_have_any_shape_strides_and_alignment(backend):
+    block = Block(backend, ("bf16", "bf16"))
+    x = block.input(6)
+    y = block.run(x)
+    shifted = torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)
+    for same in (x, x.view(2, 3, -1), x.view(1, 2, 1, 3, -1), x.T.contiguous().T, shifted):
+        got = block.layer(same)
+        assert got.shape == same.shape and same_bits(got.view_as(y), y)
+    with pytest.raises(ValueError, match="x is on meta"):
+        block.layer(x.to("meta"))
+    with pytest.raises(TypeError, match="x must be"):
+        block.layer([1.0])
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        block.layer(x.requires_grad_()).sum().backward()
+
+
 def test_a_block_compiles_whole_and_refuses_a_backward_pass(backend):
     block = Block(backend, ("bf16", "bf16"))
     x = block.input(5)

@@ -10,7 +10,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like, is_grad_enabled
 
 from moefuse._arguments import (
     check_readable,
@@ -31,12 +31,13 @@ from moefuse._quantized import (
     to_native,
     to_operands,
 )
-from moefuse._torch_internals import count_write, is_recording
+from moefuse._torch_internals import count_write, is_recording, is_tracing
 
 _run = lib.layer_run
 _runners: "weakref.WeakValueDictionary[int, Runner]" = weakref.WeakValueDictionary()
 _op_ids = itertools.count()
 _NO_PAIRS = (None, None)
+_MAX_RANK = 3  # Of an x that the library gets unflattened.
 
 Input = Tensor | QuantizedTensor
 # Logits, input ids, expert ids, their weights and the router's input. Ids without weights are
@@ -107,6 +108,28 @@ class Runner:
         self._unique_id = 2**52 + secrets.randbits(52)
         _runners[self.op_id] = _runners[self._unique_id] = self
 
+    def call_block(self, x: Input) -> Any:
+        """`call` with nothing but x. A decode step makes one for each layer, so it is kept flat."""
+        if (
+            type(x) is not Tensor
+            or is_tracing()
+            or (is_grad_enabled() and (self.is_trainable or x.requires_grad))
+            or not is_dense(x)
+            or x.ndim > _MAX_RANK
+        ):
+            return self.call(x, NO_ROUTING, None, None, True)
+        out = empty_like(x)
+        follow_torch_threads()
+        try:
+            # fmt: off
+            _run(self._handle, out, None, x, None, None, None, None, None, None, None,
+                 self._routed_only)
+            # fmt: on
+        except (RuntimeError, BufferError):
+            check_readable(x=x)
+            raise
+        return out
+
     def call(
         self, x: Input, routing: Routing, out: Any, workspace: Any, finalize: bool
     ) -> Tensor | ExpertOutputs:
@@ -115,7 +138,7 @@ class Runner:
             result = self.run(x, routing, out, workspace, finalize)
         else:
             result = self._dispatch(x, routing, out, workspace, finalize)
-        if self.is_trainable and torch.is_grad_enabled() and not is_recording():
+        if self.is_trainable and is_grad_enabled() and not is_recording():
             y = result if isinstance(result, Tensor) else result.outputs
             y.copy_(forbid_backward(y, TRAINABLE))
         return result
@@ -150,10 +173,10 @@ class Runner:
             )
             router_input = None if router_input is None else dense(router_input)
             native_x = to_native(x)
-        if len(shape) > 3 and isinstance(x, Tensor):
+        if len(shape) > _MAX_RANK and isinstance(x, Tensor):
             native_x = native_x.flatten(0, -2)
         if out is None and finalize and native_x is x:
-            out = torch.empty_like(x)
+            out = empty_like(x)
         else:
             if pairs is _NO_PAIRS and not (finalize and type(out) is Tensor and out.shape == shape):
                 out, pairs = self._results(x, ids, out, finalize)

@@ -223,6 +223,8 @@ class MoE:
         parts: Routing
         if routing is None:
             is_plain = input_ids is None and router_input is None
+            if is_plain and out is None and workspace is None and finalize is True:
+                return self._runner.call_block(x)
             parts = NO_ROUTING if is_plain else (None, input_ids, None, None, router_input)
         elif isinstance(routing, Routes):
             parts = (None, input_ids, *routes_to_native(routing), router_input)

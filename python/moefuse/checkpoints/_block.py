@@ -106,7 +106,7 @@ class Block(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         whole = self._whole  # The layer checks x and refuses a backward pass.
-        return self._compose(x, None) if whole is None else whole(x)
+        return self._compose(x, None) if whole is None else whole._runner.call_block(x)
 
     def _compute(
         self, x: torch.Tensor, routes: Routes | None, router_input: torch.Tensor | None = None
