@@ -1,8 +1,10 @@
 #include "cpu/packing.h"
 
 #include <sys/mman.h>
+#include <xmmintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -132,8 +134,11 @@ struct RowPacker {
       codes += 4 * lines;
       band += 4 * lines * band_rows();
     }
-    if (!kPacks) return;
-    auto* footer = reinterpret_cast<float*>(band);
+    if (kPacks) write_footer(band);
+  }
+
+  void write_footer(std::uint8_t* after_lines) const {
+    auto* footer = reinterpret_cast<float*>(after_lines);
     footer[position()] = multiplier();
     if (format.bias) footer[band_rows() + position()] = projection.bias.value(expert, row, 0);
   }
@@ -229,6 +234,30 @@ struct RowPacker {
   }
 };
 
+// The same as transfer() for four adjacent BF16 rows, whose lines are a plain transpose.
+void pack_four(const std::array<RowPacker<true>, 4>& rows, std::uint8_t* band) {
+  const std::ptrdiff_t stride = rows[0].band_rows();
+  const std::ptrdiff_t words = rows[0].format.columns / 2;
+  std::array<const float*, 4> from{};
+  std::ranges::transform(rows, from.begin(), [](const RowPacker<true>& each) {
+    return reinterpret_cast<const float*>(each.projection.weights.row_data(each.expert, each.row));
+  });
+  float* to = reinterpret_cast<float*>(band) + rows[0].position();
+  for (std::ptrdiff_t word = 0; word < words; word += 4, to += 4 * stride) {
+    __builtin_prefetch(from[3] + words + 4 * word);  // The next four rows.
+    __m128 first = _mm_loadu_ps(from[0] + word);
+    __m128 second = _mm_loadu_ps(from[1] + word);
+    __m128 third = _mm_loadu_ps(from[2] + word);
+    __m128 fourth = _mm_loadu_ps(from[3] + word);
+    _MM_TRANSPOSE4_PS(first, second, third, fourth);
+    _mm_storeu_ps(to, first);
+    _mm_storeu_ps(to + stride, second);
+    _mm_storeu_ps(to + 2 * stride, third);
+    _mm_storeu_ps(to + 3 * stride, fourth);
+  }
+  for (const RowPacker<true>& each : rows) each.write_footer(band + 4 * words * stride);
+}
+
 }  // namespace
 
 PackedWeights::PackedWeights(const Geometry& geometry, const GemmSource& shape)
@@ -251,18 +280,26 @@ void PackedWeights::transfer(int first_row, const GemmSource& plain) const {
   parallel_for(std::int64_t{plain.first.weights.experts} * bands(), [&](std::int64_t task) {
     const int expert = static_cast<int>(task / bands());
     const int index = static_cast<int>(task % bands());
-    for (int position = 0; position < geometry_.vectors * geometry_.lanes; ++position) {
+    const auto packer = [&](int position) {
       // Rows past the matrix's end repeat its last one, and their results are dropped.
       const int row = std::min(index * band_outputs_ + position % band_outputs_, outputs_ - 1);
-      RowPacker<kPacks>{geometry_,
-                        format_,
-                        position < band_outputs_ ? plain.first : plain.second,
-                        expert,
-                        row,
-                        position / geometry_.lanes,
-                        position % geometry_.lanes}
-          .transfer(band(first_row + expert, index));
+      return RowPacker<kPacks>{geometry_,
+                               format_,
+                               position < band_outputs_ ? plain.first : plain.second,
+                               expert,
+                               row,
+                               position / geometry_.lanes,
+                               position % geometry_.lanes};
+    };
+    std::uint8_t* start = band(first_row + expert, index);
+    const int rows = geometry_.vectors * geometry_.lanes;
+    int at = 0;
+    if constexpr (kPacks) {
+      for (; format_.element == Element::kBf16 && at + 4 <= rows; at += 4) {
+        pack_four({packer(at), packer(at + 1), packer(at + 2), packer(at + 3)}, start);
+      }
     }
+    for (; at < rows; ++at) packer(at).transfer(start);
   });
 }
 
