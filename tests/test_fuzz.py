@@ -117,26 +117,6 @@ class ReadsStaleWorkspace(mf.MoE):
         return super().__call__(*inputs, workspace=workspace, **options).add_(stale)
 
 
-@pytest.mark.parametrize("seed", FOUR_BIT)
-@pytest.mark.parametrize(
-    ("build", "words"),
-    [
-        (swapped_nibbles, "rows are wrong"),
-        (swapped_gate_and_up, "rows are wrong"),
-        (one_wrong_scale_block, "rows are wrong"),
-        (DroppedTailRow, "default: 1 of"),
-        (ZeroedTailRow, "default: 1 of"),
-        (WritesPastTheEnd, "memory next to workspace"),
-        (ReadsStaleWorkspace, "rows are wrong"),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_a_planted_fault_is_caught(device, seed, build, words):
-    case, backend = draw_case(seed), mf.backends(device)[0]
-    assert run_case(case, device, backend).faults == []
-    assert words in "\n".join(run_case(case, device, backend, build).faults)
-
-
 def without_the_shared_expert(**arguments):
     return mf.MoE(**arguments)._without_shared()
 
@@ -165,22 +145,31 @@ class RoundedEverywhere(RoundedInTheCall):
         super().__init__(**arguments, router=self.Router(**vars(router)))
 
 
-@pytest.mark.parametrize("seed", BLOCKS)
+PLANTED = {
+    swapped_nibbles: (FOUR_BIT, "rows are wrong"),
+    swapped_gate_and_up: (FOUR_BIT, "rows are wrong"),
+    one_wrong_scale_block: (FOUR_BIT, "rows are wrong"),
+    DroppedTailRow: (FOUR_BIT, "default: 1 of"),
+    ZeroedTailRow: (FOUR_BIT, "default: 1 of"),
+    WritesPastTheEnd: (FOUR_BIT, "memory next to workspace"),
+    ReadsStaleWorkspace: (FOUR_BIT, "rows are wrong"),
+    without_the_shared_expert: (BLOCKS, "rows are wrong"),
+    ignored_gate: (BLOCKS, "rows are wrong"),
+    ignored_logit_bias: (BLOCKS, "logits are wrong"),
+    RoundedInTheCall: (BLOCKS, "given logits: the bits differ"),
+    RoundedEverywhere: (BLOCKS, "logits are wrong"),
+}
+
+
 @pytest.mark.parametrize(
-    ("build", "words"),
-    [
-        (without_the_shared_expert, "rows are wrong"),
-        (ignored_gate, "rows are wrong"),
-        (ignored_logit_bias, "logits are wrong"),
-        (RoundedInTheCall, "given logits: the bits differ"),
-        (RoundedEverywhere, "logits are wrong"),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    ("build", "seed"),
+    [(build, seed) for build, (seeds, _) in PLANTED.items() for seed in seeds],
+    ids=lambda value: getattr(value, "__name__", None),
 )
-def test_a_planted_fault_of_a_whole_block_is_caught(device, seed, build, words):
+def test_a_planted_fault_is_caught(device, seed, build):
     case, backend = draw_case(seed), mf.backends(device)[0]
     assert run_case(case, device, backend).faults == []
-    assert words in "\n".join(run_case(case, device, backend, build).faults)
+    assert PLANTED[build][1] in "\n".join(run_case(case, device, backend, build).faults)
 
 
 def test_a_fault_in_one_tactic_is_caught(device):
