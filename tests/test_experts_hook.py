@@ -86,6 +86,30 @@ def test_the_result_is_the_modules_own(place, family, dtype):
     assert module(x[:0], ids[:0], weights[:0]).shape == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "nemotron_h", "deepseek_v4"])
+def test_only_experts_with_many_rows_are_packed(family, monkeypatch):
+    module = random_experts(family)
+    x, _, weights = inputs(module, 8)
+    # Expert 0 has eight rows, 1 has three and 4 has two. The last id is another rank's.
+    ids = torch.tensor([[0, other] for other in (1, 4, 1, EXPERTS, 4, 1, EXPERTS, -1)])
+    is_local = (ids >= 0) & (ids < EXPERTS)
+    expected = own_result(module, x, ids * is_local, weights * is_local)
+    module(x, ids, weights)
+    built, build = [], moefuse.MoE.__init__
+    monkeypatch.setattr(
+        moefuse.MoE, "__init__", lambda self, **k: build(self, **k) or built.append(self)
+    )
+    monkeypatch.delattr(moefuse.MoE, "load_weights")
+    for tokens, experts in [(3, [EXPERTS]), (8, [EXPERTS, 1])]:
+        built.clear()
+        y = module(x[:tokens], ids[:tokens], weights[:tokens])
+        assert relative_error(y, expected[:tokens]) < 0.005
+        assert [layer.local_experts for layer in built] == experts
+        assert built[0]._info["borrows_w1"] and built[0]._info["borrows_w2"]
+    with pytest.raises(ValueError, match="top_k_index holds 8"):
+        module(x[:1], ids[:1] + 7 * ids[:1], weights[:1])
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "ergo", "muse_spark"])
 def test_another_ranks_slots_add_nothing(place, family):
     module = random_experts(family, device=place)

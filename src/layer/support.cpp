@@ -82,6 +82,7 @@ std::string choose_backend(const std::string& requested, Device device) {
     throw UnsupportedError(message("the weights are on ", device_info(device).name,
                                    "; moefuse needs compute capability 8.0 or later"));
   }
+  if (requested == reference::kInPlace && device.type == DeviceType::kCpu) return requested;
   const char* variable = std::getenv("MOEFUSE_BACKEND");
   std::string name = requested.empty() && variable != nullptr ? variable : requested;
   if (name.empty()) return available.front();
@@ -109,6 +110,7 @@ std::unique_ptr<Backend> make_backend(const std::string& name, const LayerSpec& 
   }
 #endif
   if (name == "reference") return reference::make_backend(spec);
+  if (name == reference::kInPlace) return reference::make_in_place_backend(spec);
   return cpu::make_backend(name, spec, weights);
 }
 

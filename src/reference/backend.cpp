@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -45,10 +46,31 @@ double dot(std::span<const float> left, std::span<const float> right) {
   return sum;
 }
 
+// A row holds a multiple of 16 values.
+[[gnu::target_clones("avx2", "default")]] float dot_in_fp32(const std::uint16_t* bf16,
+                                                            std::span<const float> values) {
+  std::array<float, 16> sums{};
+  for (std::size_t first = 0; first < values.size(); first += sums.size()) {
+    __builtin_prefetch(bf16 + first + values.size());  // The next row.
+#pragma omp simd
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += decode_bf16(bf16[first + i]) * values[first + i];
+    }
+  }
+  return std::reduce(sums.begin(), sums.end());
+}
+
 // One weight row times the inputs of some pairs. Pair p reads inputs[p / pairs_per_input].
 Sums multiply(const Matrix& weights, int expert, int row, std::span<const int> pairs,
-              const Rows& inputs, int pairs_per_input) {
+              const Rows& inputs, int pairs_per_input, bool in_fp32) {
   Sums sums{};
+  if (in_fp32 && weights.element == Element::kBf16) {
+    const auto* codes = reinterpret_cast<const std::uint16_t*>(weights.row_data(expert, row));
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      sums[i] = dot_in_fp32(codes, inputs[pairs[i] / pairs_per_input]);
+    }
+    return sums;
+  }
   std::array<float, kColumnsAtOnce> buffer;
   for (int first = 0; first < weights.columns; first += kColumnsAtOnce) {
     const auto decoded = std::span(buffer).first(std::min(kColumnsAtOnce, weights.columns - first));
@@ -85,9 +107,9 @@ void for_each_weight_row(const PairsByExpert& sorted, int rows, const Tactic& ta
 
 class ReferenceBackend final : public Backend {
  public:
-  explicit ReferenceBackend(LayerSpec spec) : spec_(std::move(spec)) {}
+  ReferenceBackend(LayerSpec spec, bool in_fp32) : spec_(std::move(spec)), in_fp32_(in_fp32) {}
 
-  [[nodiscard]] std::string_view name() const override { return "reference"; }
+  [[nodiscard]] std::string_view name() const override { return in_fp32_ ? kInPlace : "reference"; }
 
   [[nodiscard]] bool borrows_weights(int /*gemm*/) const override { return true; }
 
@@ -170,7 +192,7 @@ class ReferenceBackend final : public Backend {
     const int slots = pass.routes.slots();
     const auto project = [&](const Projection& projection, int expert, int row,
                              std::span<const int> pairs) {
-      Sums sums = multiply(projection.weights, expert, row, pairs, scratch.x, slots);
+      Sums sums = multiply(projection.weights, expert, row, pairs, scratch.x, slots, in_fp32_);
       for (std::size_t i = 0; i < pairs.size(); ++i) {
         if (spec_.weight_on_input) {
           sums[i] *= pass.routes.weight(pairs[i] / slots, pairs[i] % slots);
@@ -197,8 +219,8 @@ class ReferenceBackend final : public Backend {
   void project_down(const Pass& pass, const Scratch& scratch) const {
     for_each_weight_row(scratch.sorted, spec_.hidden, pass.tactic,
                         [&](int expert, int row, std::span<const int> pairs) {
-                          const Sums sums =
-                              multiply(weights_.down.weights, expert, row, pairs, scratch.h, 1);
+                          const Sums sums = multiply(weights_.down.weights, expert, row, pairs,
+                                                     scratch.h, 1, in_fp32_);
                           const double bias = bias_of(weights_.down, expert, row);
                           for (std::size_t i = 0; i < pairs.size(); ++i) {
                             scratch.y[pairs[i]][row] = static_cast<float>(sums[i] + bias);
@@ -225,6 +247,7 @@ class ReferenceBackend final : public Backend {
   }
 
   LayerSpec spec_;
+  bool in_fp32_;
   ExpertWeights weights_;
   const ActivationParams* activation_params_ = nullptr;
   float x_scale_ = 1.0F;
@@ -234,7 +257,11 @@ class ReferenceBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const LayerSpec& spec) {
-  return std::make_unique<ReferenceBackend>(spec);
+  return std::make_unique<ReferenceBackend>(spec, false);
+}
+
+std::unique_ptr<Backend> make_in_place_backend(const LayerSpec& spec) {
+  return std::make_unique<ReferenceBackend>(spec, true);
 }
 
 }  // namespace moefuse::reference

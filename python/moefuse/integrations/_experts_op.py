@@ -19,6 +19,7 @@ from moefuse._router import Routes
 _Form = tuple[str, float | None, float | None, float | None, bool]
 _ALIGNMENT = 16
 _BIAS_COLUMNS = 64
+_FEW_ROWS = 3  # Packing an expert takes about as long as multiplying this many in place.
 
 
 def _build(form: _Form, **arguments: Any) -> MoE:
@@ -30,16 +31,31 @@ def _build(form: _Form, **arguments: Any) -> MoE:
     )
 
 
+def _is_readable(weight: torch.Tensor) -> bool:
+    aligned = weight.data_ptr() % _ALIGNMENT == 0
+    return weight.dtype == torch.bfloat16 and weight.is_contiguous() and aligned
+
+
 def _run_packing(x: torch.Tensor, routes: Routes, form: _Form, **tensors: Any) -> torch.Tensor:
-    """For back ends that pack: each chosen expert in turn goes through a layer of one expert."""
+    """For back ends that pack: each chosen expert in turn goes through a layer of one expert.
+
+    Those with too few rows to repay that are multiplied where they are, if they can be read there.
+    """
     experts, layer = len(tensors["w1"]), None
     x = x.float()
-    y = torch.zeros_like(x)
-    for expert in routes.ids.unique().tolist():
+    y = x.new_zeros(x.shape)
+    chosen, places, rows = routes.ids.unique(return_inverse=True, return_counts=True)
+    for expert in chosen.tolist():
+        if not -1 <= expert <= experts:
+            raise ValueError(f"top_k_index holds {expert}, but there are {experts} experts")
+    is_readable = _is_readable(tensors["w1"]) and _is_readable(tensors["w2"])
+    in_place = rows <= _FEW_ROWS * is_readable
+    if in_place.any():
+        whole = _build(form, **tensors, num_experts=experts + 1, backend="_in_place")
+        whole(x, Routes(routes.ids.where(in_place[places], -1), routes.weights), out=y)
+    for expert in chosen[~in_place].tolist():
         if expert in (-1, experts):
             continue
-        if not 0 <= expert < experts:
-            raise ValueError(f"top_k_index holds {expert}, but there are {experts} experts")
         one = {name: each[expert, None] for name, each in tensors.items() if each is not None}
         one |= {name: one[name].bfloat16().contiguous() for name in ("w1", "w2")}
         if layer is None or layer._pinned:  # Loading would overwrite what it borrows.
@@ -62,7 +78,7 @@ class _InPlace:
     def __init__(self, form: _Form, w1: torch.Tensor, w2: torch.Tensor, biased: bool) -> None:
         self._padding = _BIAS_COLUMNS * biased
         self._copies = None
-        if biased or not all(map(self._is_readable, (w1, w2))):
+        if biased or not all(map(_is_readable, (w1, w2))):
             (experts, rows, hidden), width = w1.shape, w2.shape[2]
             with torch.inference_mode(False):  # Later calls may write to them outside it.
                 w1 = w1.new_zeros(experts, rows, hidden + self._padding, dtype=torch.bfloat16)
@@ -71,11 +87,6 @@ class _InPlace:
         # transformers gives another rank's slots the next id.
         self._layer = _build(form, w1=w1, w2=w2, num_experts=len(w1) + 1)
         self._layer._pinned.clear()  # It runs only for tensors that are at these addresses.
-
-    @staticmethod
-    def _is_readable(weight: torch.Tensor) -> bool:
-        aligned = weight.data_ptr() % _ALIGNMENT == 0
-        return weight.dtype == torch.bfloat16 and weight.is_contiguous() and aligned
 
     def run(
         self, x: torch.Tensor, routes: Routes, w1: Any, w2: Any, w1_bias: Any, w2_bias: Any
