@@ -108,3 +108,47 @@ def test_settings_that_could_not_be_fetched_are_mentioned(hub):
         pytest.raises(NotImplementedError, match="no quantisation"),
     ):
         mf.load_block("maker/model")
+
+
+def test_the_clients_arguments_reach_every_request(tmp_path, monkeypatch):
+    remote, asked = tmp_path / "remote", []
+    random_fp8_draft(128, 128, 2).save(remote / "fp8" / "text", lambda name: 0)
+
+    def download(name, file, revision, **options):
+        asked.append((revision, options))
+        if not (remote / file).exists():
+            raise errors.EntryNotFoundError(file)
+        (tmp_path / "commit" / file).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(remote / file, tmp_path / "commit" / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    options = {"token": False, "cache_dir": tmp_path}
+    block = mf.load_block("maker/model", revision="v2", subfolder="fp8/text", **options)
+    assert block.num_experts == 2
+    assert asked == [("v2", options)] + [("commit", options)] * 3
+    assert mf.load_block(remote, subfolder="fp8/text", **options).num_experts == 2
+
+
+def test_local_files_only_reads_the_clients_own_cache(tmp_path):
+    model, commit = tmp_path / "models--maker--model", "c0" * 20
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    with pytest.raises(FileNotFoundError, match="local_files_only is True, but config"):
+        mf.load_block("maker/model", **options)
+    random_fp8_draft(128, 128, 2).save(model / "snapshots" / commit, lambda name: 0)
+    (model / "refs").mkdir()
+    (model / "refs" / "main").write_text(commit)
+    assert mf.load_block("maker/model", **options).num_experts == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("subfolder", "../other", ValueError),
+        ("subfolder", 1, TypeError),
+        ("token", 1, TypeError),
+        ("local_files_only", "no", TypeError),
+    ],
+)
+def test_a_wrong_argument_is_named(tmp_path, name, value, kind):
+    with pytest.raises(kind, match=name):
+        mf.load_block(tmp_path, **{name: value})

@@ -13,6 +13,7 @@ from moefuse._ops import forbid_backward
 from moefuse._router import Routes
 from moefuse.checkpoints._builder import Builder, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS, Matrix
 from moefuse.checkpoints._parallel import Parallel
 
@@ -163,6 +164,10 @@ def load_block(
     parallel: str | None = None,
     group: "dist.ProcessGroup | None" = None,
     revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
 ) -> Block:
     """Loads one MoE block, by default the first, from a folder or a name on the Hugging Face hub.
 
@@ -173,6 +178,14 @@ def load_block(
         quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
     )
     device = usable_device(device)
-    checkpoint = Checkpoint(path, revision)
+    files = Files(
+        path,
+        revision,
+        token=token,
+        cache_dir=cache_dir,
+        local_files_only=local_files_only,
+        subfolder=subfolder,
+    )
+    checkpoint = Checkpoint(files)
     stored = StoredBlock(checkpoint, checkpoint.moe_layers[0] if layer is None else layer)
     return Block(stored, options, device)

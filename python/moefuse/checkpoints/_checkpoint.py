@@ -21,8 +21,8 @@ Expert = tuple[Matrix, ...]
 
 
 class Checkpoint(Config):
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.files = files = Files(source, revision)
+    def __init__(self, source: str | os.PathLike[str] | Files) -> None:
+        self.files = files = source if isinstance(source, Files) else Files(source)
         super().__init__(Settings(files.config, files.path()), files.json)
         self.dialect = Dialect(self.quantization())
         self.root = next((root for root in _ROOTS if files.names(root + "layers.")), "model.")

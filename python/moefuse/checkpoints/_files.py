@@ -4,12 +4,14 @@ import bisect
 import os
 import re
 import warnings
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from moefuse._arguments import require_type
 from moefuse._json import MAX_BYTES
 from moefuse.checkpoints._hub import download
 from moefuse.checkpoints._settings import Json, read_object
@@ -22,14 +24,44 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF is not supported; use the model's safetensors release"
 
 
-class Files:
-    """A shard is downloaded and opened only when one of its tensors is asked for."""
+def _is_inside(path: PurePosixPath) -> bool:
+    return not path.is_absolute() and ".." not in path.parts
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+
+class Files:
+    """A shard is downloaded and opened only when one of its tensors is asked for.
+
+    Until a tensor or a name is, only the config has been read.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        subfolder: str | None = None,
+    ) -> None:
+        if not isinstance(token, str | bool | None):
+            raise TypeError(f"token must be a str or a bool, got {type(token).__name__}")
+        require_type("local_files_only", local_files_only, bool)
+        require_type("subfolder", subfolder, str, optional=True)
+        self._subfolder = PurePosixPath(subfolder or "")
+        if not _is_inside(self._subfolder):
+            raise ValueError(f"subfolder is {subfolder!r}, but must be a path inside the model")
+        given = {
+            "token": token,
+            "cache_dir": cache_dir and Path(cache_dir).expanduser(),
+            "local_files_only": local_files_only or None,
+        }
+        self._client_options = {name: value for name, value in given.items() if value is not None}
         self.source = os.fspath(source)
         self._folder = Path(source).expanduser()
         self._revision = revision
         self._on_hub = self._locate()
+        self._folder /= self._subfolder
         self._hub_failure: OSError | None = None
         self._open: dict[str, Any] = {}
         self._stamps: dict[str, tuple[int, int]] = {}
@@ -37,8 +69,10 @@ class Files:
         if config is None:
             raise self._missing(_CONFIG)
         self.config: Json = config
-        self._shards = self._read_index()
-        self._names = sorted(self._shards)
+
+    def _download(self, name: str) -> Path:
+        name = str(self._subfolder / name)
+        return download(self.source, name, self._revision, **self._client_options)
 
     def _locate(self) -> bool:
         """Whether the source is on the hub; if so, settles on one commit of it."""
@@ -52,7 +86,7 @@ class Files:
             raise NotADirectoryError(f"{self.source} is a file; give the folder with {_CONFIG}")
         if not _HUB_NAME.fullmatch(self.source):
             raise FileNotFoundError(f"{self.source!r} is neither a folder nor a hub name")
-        self._folder = download(self.source, _CONFIG, self._revision).parent
+        self._folder = self._download(_CONFIG).parents[len(self._subfolder.parts)]
         self._revision = self._folder.name
         return True
 
@@ -61,7 +95,7 @@ class Files:
         path = self._folder / name
         if self._on_hub and not path.is_file():
             try:
-                download(self.source, name, self._revision)
+                self._download(name)
             except FileNotFoundError:
                 return None
             except (ConnectionError, PermissionError) as error:
@@ -93,7 +127,13 @@ class Files:
         limit = _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES
         return read_object(path, limit) if path else None
 
-    def _read_index(self) -> dict[str, str]:
+    @cached_property
+    def _names(self) -> list[str]:
+        return sorted(self._shards)
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        """The file of each tensor."""
         # transformers also prefers the single file: an index beside it is left from an older save.
         if self._find(_SINGLE_FILE):
             return dict.fromkeys(self._shard(_SINGLE_FILE, "the weights").keys(), _SINGLE_FILE)
@@ -103,9 +143,9 @@ class Files:
         shards = index.get("weight_map")
         if not isinstance(shards, dict):
             raise ValueError(f"{self.path(_INDEX)} has no weight_map")
-        for name, shard in shards.items():
-            path = PurePosixPath(str(shard))
-            if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+        for shard, name in {str(shard): name for name, shard in shards.items()}.items():
+            path = PurePosixPath(shard)
+            if not _is_inside(path) or path.suffix != ".safetensors":
                 raise ValueError(
                     f"{self.path(_INDEX)} puts {name} in {shard!r}, which is not a safetensors "
                     "file inside the folder"
@@ -150,8 +190,8 @@ class Files:
 
     def where(self, name: str) -> str:
         """The file and the tensor, for the start of a message."""
-        listing = _SINGLE_FILE if _SINGLE_FILE in self._stamps else _INDEX
-        return f"{self.path(self._shards.get(name, listing))}: {name}"
+        shard = self._shards.get(name) or (_SINGLE_FILE if _SINGLE_FILE in self._stamps else _INDEX)
+        return f"{self.path(shard)}: {name}"
 
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"{self.where(name)} {problem}")

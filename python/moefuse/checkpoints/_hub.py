@@ -1,17 +1,25 @@
 """Fetches files from the Hugging Face hub, and tells its failures apart."""
 
 from pathlib import Path
+from typing import Any
 
 
-def download(model: str, name: str, revision: str | None) -> Path:
-    """FileNotFoundError means that the hub has no such file, ConnectionError no answer."""
+def download(model: str, name: str, revision: str | None, **options: Any) -> Path:
+    """FileNotFoundError means that the hub has no such file, ConnectionError no answer.
+
+    `options` are those of the hub's client.
+    """
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, name, revision=revision))
+        return Path(hf_hub_download(model, name, revision=revision, **options))
     except errors.HFValidationError as error:
         raise FileNotFoundError(f"{model!r} is neither a folder nor a hub name: {error}") from error
     except errors.LocalEntryNotFoundError as error:  # It says only that the cache was no help.
+        if options.get("local_files_only"):
+            raise FileNotFoundError(
+                f"local_files_only is True, but {name} of {model} is not in the hub's cache here"
+            ) from error
         cause = error.__cause__ or ConnectionError(error)
     except Exception as error:  # The client's transports share no base class.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):

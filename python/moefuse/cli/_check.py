@@ -12,6 +12,7 @@ from moefuse.checkpoints._block import Block, usable_device
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._check import blank_tensors, router_is_finite, worst_row_error
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._files import Files
 
 # For the worst row: BF16 activations, FP8 ones and FP4 ones.
 _LIMITS = {"bf16": 0.015, "nvfp4": 0.4, "mxfp4": 0.4}
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tokens < 1:
         raise ValueError(f"--tokens is {args.tokens}, but must be at least 1")
     device = usable_device(args.device or devices()[:2][-1].device)
-    checkpoint = Checkpoint(args.path, args.revision)
+    checkpoint = Checkpoint(Files(args.path, args.revision))
     blocks = [StoredBlock(checkpoint, layer) for layer in args.layer or checkpoint.moe_layers]
 
     table = Table("layer", "weights", "activations", "size", "error", "limit", "result", box=None)

@@ -16,6 +16,7 @@ import torch
 from moefuse.checkpoints._block import Block, usable_device
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS, Stored
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.integrations._agreement import check_blocks
@@ -194,6 +195,10 @@ def from_pretrained(
     parallel: str | None = None,
     group: "dist.ProcessGroup | None" = None,
     revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
     attn_implementation: str | None = None,
     progress: bool = True,
 ) -> "PreTrainedModel":
@@ -208,7 +213,15 @@ def from_pretrained(
         quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
     )
     device = usable_device(device)
-    checkpoint = Checkpoint(path, revision)
+    files = Files(
+        path,
+        revision,
+        token=token,
+        cache_dir=cache_dir,
+        local_files_only=local_files_only,
+        subfolder=subfolder,
+    )
+    checkpoint = Checkpoint(files)
     family = checkpoint.family
     model = _build_skeleton(checkpoint, dtype or checkpoint.dtype, attn_implementation)
     attribute = family.module or family.block
