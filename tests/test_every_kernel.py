@@ -54,6 +54,18 @@ def test_every_gemm_kernel_on_ragged_sizes(pair):
     )
 
 
+def gemv_tactics(layer, top_k):
+    return [tactic for tactic in layer.tactics(1, top_k) if tactic.kernel == "gemv"] or [None]
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize("format", ["bf16", "fp8_tensor", "fp8_block"])
+def test_a_lone_experts_folded_rows(format, activation):
+    sizes = {"experts": 1, "hidden": 7168, "intermediate": 384}
+    arguments = random_arguments(CPU, format, format, **sizes, activation=activation, bias=True)
+    check(arguments, 1, 6, lambda layer: gemv_tactics(layer, 6)[:1])
+
+
 @pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
 @pytest.mark.parametrize("tokens", [1, 2, 20])
 def test_a_whole_block_with_rings_that_go_round(format, tokens):
@@ -70,8 +82,7 @@ def test_a_whole_block_with_rings_that_go_round(format, tokens):
     expected += Expected(alone, x, mf.Routes(torch.zeros_like(gate).int(), gate), on_gpu=True)
     shared = mf.SharedExpert(alone["w1"][0].cuda(), alone["w2"][0].cuda(), weight[8:].cuda())
     layer = mf.MoE(**map_weights(routed, torch.Tensor.cuda), router=router.to(0), shared=shared)
-    tactics = layer.tactics(tokens)
-    for tactic in [each for each in tactics if each.kernel == "gemv"] or tactics[:1]:
+    for tactic in gemv_tactics(layer, 8) if tokens == 1 else [None]:
         layer.force_tactic(tactic)
         assert expected.mismatch(layer(x.cuda()).cpu()) is None, tactic
 

@@ -17,9 +17,6 @@
 #include "cuda/weights/weights.h"
 
 namespace moefuse::cuda {
-namespace gemv {
-int knob(const char*, int);
-}  // namespace gemv
 namespace {
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -124,35 +121,48 @@ class GpuBackend final : public Backend {
 
   void run(const Pass& pass) const override {
     const DeviceGuard guard(spec_.device.index);
-    if (pass.shared.backend == nullptr) return run_chain(pass, {}, nullptr, nullptr);
+    Chain chain = chain_of(pass, chained_);
+    if (pass.shared.backend == nullptr) return run_chain(chain, {});
     const auto& shared = static_cast<const GpuBackend&>(*pass.shared.backend);
     Pass own = pass.shared.pass(pass);
     const PassShape shape{pass.x.rows, pass.routes.top_k};
     if (planner_.family_of(pass.tactic).takes_shared(shape, pass.tactic, shared.problem_)) {
       own.tactic = pass.tactic;
-      Chain chain = shared.chain_of(own);
-      return run_chain(pass, pass.shared.gate, &chain, nullptr);
+      Chain beside = shared.chain_of(own, chained_);
+      return run_chain(chain, {.gate = pass.shared.gate, .shared = &beside});
     }
-    if (gemv::knob("G_SERIAL", 0)) {  // TUNING
-      shared.run_chain(own, pass.shared.gate, nullptr, nullptr);
-      return run_chain(pass, {}, nullptr, nullptr, true);
+
+    // Blocks with dealt work must all start at once, so the two chains then divide the GPU. The
+    // shared expert gets more than its due, and its kernels take no room before they can use it.
+    double share = 0;
+    if (chain.forms().is_dealt) {
+      const double effort = 1.3 * shared.problem_.effort({shape.tokens, 0});
+      share = std::clamp(effort / (effort + problem_.effort(shape)), 0.08, 0.9);
     }
     const SideStream& side = SideStream::of(pass.stream, spec_.device.index);
     own.stream = side.fork();
-    shared.run_chain(own, pass.shared.gate, nullptr, nullptr);
-    run_chain(pass, {}, nullptr, &side);
+    Chain beside = shared.chain_of(own, chained_ && share == 0);
+    shared.run_chain(beside, {.gate = pass.shared.gate, .gpu_share = share == 0 ? 1 : share});
+    run_chain(chain, {.side = &side, .gpu_share = 1 - share});
   }
 
  private:
-  [[nodiscard]] Chain chain_of(const Pass& pass) const {
-    return {problem_, planner_, constants_->static_scales, pass, {pass.stream, chained_}};
+  // How a chain meets the shared expert: in the same launches, or from another stream.
+  struct Meeting {
+    LogitsJob gate;
+    Chain* shared = nullptr;
+    const SideStream* side = nullptr;
+    double gpu_share = 1;
+  };
+
+  [[nodiscard]] Chain chain_of(const Pass& pass, bool chained) const {
+    return {problem_, planner_, constants_->static_scales, pass, {pass.stream, chained}};
   }
 
-  // The shared expert's results come from `shared`, in the same launches, or from `side`.
-  void run_chain(const Pass& pass, const LogitsJob& gate, Chain* shared, const SideStream* side,
-                 bool serial = false) const {
-    const Queue queue{pass.stream, chained_};
-    Chain chain = chain_of(pass);
+  void run_chain(Chain& chain, const Meeting& meeting) const {
+    const auto& [gate, shared, side, gpu_share] = meeting;
+    const Pass& pass = chain.pass();
+    const Queue& queue = chain.queue();
     const bool has_logits = pass.logits.experts > 0 || gate.experts > 0;
     if (has_logits) compute_logits(pass.logits, gate, problem_.limits.multiprocessors, queue);
 
@@ -161,12 +171,13 @@ class GpuBackend final : public Backend {
     const bool is_direct =
         chain.takes_x_as_it_is() && (shared == nullptr || shared->takes_x_as_it_is());
     const Combine sum = chain.last_sum();
-    const bool combines = pass.finalize && chain.forms().combines && side == nullptr && !serial;
+    const bool combines = pass.finalize && chain.forms().combines && side == nullptr;
     for (const auto gemm : {&Chain::gemm1, &Chain::gemm2}) {
       Launch step = (chain.*gemm)();
       std::optional<Launch> beside;
       if (shared != nullptr) step.shared = &beside.emplace((shared->*gemm)());
       step.combine = combines && step.which == 1 ? &sum : nullptr;
+      step.gpu_share = gpu_share;
       step.x_is_ready = has_logits && is_direct;
       step.family.launch(step, queue);
     }

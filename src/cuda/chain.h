@@ -35,6 +35,8 @@ class Chain {
   Chain(const Problem& problem, const Planner& planner, const float* static_scales,
         const Pass& pass, const Queue& queue);
 
+  [[nodiscard]] const Pass& pass() const { return pass_; }
+  [[nodiscard]] const Queue& queue() const { return queue_; }
   [[nodiscard]] const Forms& forms() const { return forms_; }
 
   // Whether GEMM1 reads the caller's BF16 rows, with no kernel before it.

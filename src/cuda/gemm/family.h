@@ -21,7 +21,7 @@ struct Problem {
   std::array<GemmWeights, 2> gemms;
   GpuLimits limits;
 
-  // A SharedExpert. It has few weights, so its tiles must be narrow enough to occupy the GPU.
+  // A SharedExpert.
   [[nodiscard]] bool is_dense() const { return spec.routed_experts == 0; }
 
   // The mean of an expert's rows. Their standard deviation is about its root.
@@ -32,6 +32,12 @@ struct Problem {
 
   [[nodiscard]] int pairs(const PassShape& shape) const {
     return shape.tokens * (shape.top_k + spec.shared_experts);
+  }
+
+  // The bytes of weights that a pass reads, each counted once for every 16 of its rows.
+  [[nodiscard]] double effort(const PassShape& shape) const {
+    return static_cast<double>(expected_tiles(shape, 16)) *
+           (expert_bytes(gemms[0]) + expert_bytes(gemms[1]));
   }
 
   // How many tiles a pass has if routing is uniform. At least one.
@@ -48,6 +54,7 @@ struct Forms {
   bool sorted_h = false;            // h lies in the sort's order, and not by pair.
   std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
   GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
+  bool is_dealt = false;  // Blocks have their work from the start, so a late one delays the end.
   bool combines = false;  // GEMM2 can do the last sum.
 };
 
@@ -62,6 +69,7 @@ struct Launch {
   Tactic tactic;
   const Launch* shared = nullptr;  // The SharedExpert's, by the same kind of family.
   const Combine* combine = nullptr;
+  double gpu_share = 1;     // With Forms::is_dealt: the part of the GPU that it may fill.
   bool x_is_ready = false;  // Even while the predecessor runs.
 };
 

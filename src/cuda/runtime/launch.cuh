@@ -79,7 +79,6 @@ struct Grid {
   unsigned threads = 1;
   std::size_t shared_bytes = 0;
   unsigned cluster = 1;
-  unsigned rows = 1;  // Of `blocks` blocks each.
 };
 
 template <typename... Params, typename... Args>
@@ -91,7 +90,7 @@ void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};
-  config.gridDim = {grid.blocks, grid.rows};
+  config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);

@@ -120,17 +120,18 @@ void bind_weights(GemmWeights& weights, const GemmSource& in_place,
   });
 }
 
-CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks) {
+CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks,
+                       unsigned parts) {
   const bool packed = is_packed(weights.policy);
   const auto row_stride = static_cast<cuuint64_t>(weights.row_stride[half]);
-  const cuuint32_t piece = packed ? weights.chunk_bytes / 2 : input_row_bytes(weights);
+  const cuuint32_t piece = packed ? weights.chunk_bytes / 2 : input_row_bytes(weights) / parts;
   const cuuint32_t element = packed ? 8 : 1;
   return tensor_map(weights.data[packed ? 0 : half], packed,
-                    {piece / element, packed ? row_stride / piece : 1,
+                    {piece / element, packed ? row_stride / piece : parts,
                      static_cast<cuuint64_t>(packed ? weights.units() : weights.features),
                      static_cast<cuuint64_t>(weights.experts)},
                     {piece, row_stride, static_cast<cuuint64_t>(weights.expert_stride[half])},
-                    packed ? Box{piece / element, 2 * chunks, rows, 1} : Box{128, 1, rows, 1});
+                    packed ? Box{piece / element, 2 * chunks, rows, 1} : Box{128, parts, rows, 1});
 }
 
 void require_packable(const GemmWeights& weights, const GemmSource& source, int first_row,

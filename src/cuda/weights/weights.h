@@ -24,7 +24,9 @@ void bind_weights(GemmWeights& weights, const GemmSource& in_place,
 // For the copy engine. In place, a box is 128 bytes of `rows` rows of one half, and its corner is
 // {byte, 0, row, expert}. Packed, it is `chunks` chunks of `rows` units, from {0, 2 * chunk, unit,
 // expert}: a chunk is two pieces, because a box's side is at most 256 elements.
-CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks);
+// Rows in place may be cut into `parts` of equal length, each of which is then a row of the box.
+CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsigned chunks,
+                       unsigned parts = 1);
 
 // Throws if packing could not keep the values exactly, and may not round them. `scratch` is on the
 // device.

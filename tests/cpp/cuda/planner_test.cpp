@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "cuda/gemm/gemv/geometry.h"
 #include "cuda/gemm/mma/geometry.h"
 #include "cuda/gemm/wgmma/geometry.h"
 
@@ -67,8 +68,9 @@ struct Layer {
   }
 };
 
-void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
+void expect_launchable(const Layer& layer, const PassShape& shape, const Tactic& tactic,
                        const GpuLimits& limits) {
+  const int tokens = shape.tokens;
   for (int which = 0; which < 2; ++which) {
     const GemmWeights weights = layer.gemm(which);
     if (tactic.kernel == Kernel::kWgmma) {
@@ -86,6 +88,15 @@ void expect_launchable(const Layer& layer, int tokens, const Tactic& tactic,
       EXPECT_TRUE(geometry.cluster == 1 || !is_packed(layer.policy));
       EXPECT_GE(geometry.parts * geometry.run, geometry.bands);
       EXPECT_LT((geometry.parts - 1) * geometry.run, geometry.bands);
+    } else if (tactic.kernel == Kernel::kGemv) {
+      gemv::Work work{.cluster = which == 0 ? 1 : tactic.gemm2_split, .is_gemm2 = which == 1};
+      gemv::plan_work(work, weights, nullptr, shape.top_k, limits);
+      const gemv::Job& job = work.jobs[0];
+      EXPECT_EQ(tokens, 1);
+      EXPECT_LE(work.blocks, limits.multiprocessors);
+      EXPECT_GE(job.stages, 1);
+      EXPECT_LE(job.ring_offset + job.stages * job.stage_bytes, work.shared_bytes);
+      EXPECT_LE(work.shared_bytes, limits.shared_bytes_per_block);
     } else {
       const bool quantizes =
           mma::quantizes_input(weights, layer.act_format(), tokens, tactic.tile_tokens);
@@ -116,13 +127,14 @@ TEST(GpuPlanner, EveryCandidateFitsTheGpuAndTheChunkSize) {
       EXPECT_TRUE(has_wgmma || tactic.kernel == Kernel::kMma);
       EXPECT_GE(tactic.tile_tokens, 1);
       EXPECT_TRUE(shape.chunk_size == 0 || tactic.tile_tokens <= shape.chunk_size);
-      expect_launchable(layer, shape.tokens, tactic, limits);
+      expect_launchable(layer, shape, tactic, limits);
     }
   }
 }
 
 TEST(GpuPlanner, OneTokenSplitsLongDotProductsToFillTheGpu) {
-  const Tactic tactic = Layer{PolicyId::kMxfp4, 7168, 256, 256}.planner(kH100, true).choose({1, 8});
+  const Tactic tactic =
+      Layer{PolicyId::kMxfp4, 7168, 256, 256}.planner(kH100, false).choose({1, 8});
   EXPECT_EQ(tactic, (Tactic{Kernel::kMma, 1, 8, 1}));
 }
 

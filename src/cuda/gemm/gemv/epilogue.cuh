@@ -12,6 +12,8 @@ namespace moefuse::cuda::gemv {
 template <bool kIsGemm2>
 class Finisher {
  public:
+  Finisher() = default;
+
   // `index` counts the block's routed items, and then its shared ones.
   __device__ __forceinline__ Finisher(const Work& work, const Entries& entries,
                                       const int (&items)[2], int index) {
@@ -25,20 +27,21 @@ class Finisher {
     const int expert = is_shared ? 0 : __shfl_sync(kAllLanes, entries.expert, step.entry);
     const int slot = is_shared ? 0 : __shfl_sync(kAllLanes, entries.slot, step.entry);
     const int half = weights.gated ? lane_index() / kStripRows : 0;
-    const int feature =
+    const int row =
         step.unit * weights.unit_features() + (lane_index() & (weights.unit_features() - 1));
-    which_ = is_shared ? 1 : 0;
-    sums_ = job.sums_offset + item * job.shares * kSumsBytes + sizeof(float) * lane_index();
-    pair_ = token_index() * gemm.routes.slots() + slot;
+    const int feature = kIsGemm2 ? row : row >> job.fold_log2;
+    where_ = (job.sums_offset + item * job.shares * kSumsBytes) << 8 | slot << 1 | is_shared;
     scale_ = weights.expert_scales[expert].scales[half];
     if (weights.has_row_terms) row_ = *weights.terms_of(expert, half, feature);
     if (gemm.input.tensor_scale != nullptr) factor_ = *gemm.input.tensor_scale;
-    if constexpr (!kIsGemm2) params_ = weights.activation_params[expert];
+    if (!kIsGemm2 && lane_index() < kParams) {
+      param_ = reinterpret_cast<const float*>(weights.activation_params + expert)[lane_index()];
+    }
     if (kIsGemm2 && work.combine.out != nullptr) {
       if (is_shared) {
-        weight_ = work.combine.shared.weight(token_index());
+        weight_ = work.combine.shared.weight(0);
       } else if (work.combine.weighted) {
-        weight_ = gemm.routes.weight(token_index(), slot);
+        weight_ = gemm.routes.weight(0, slot);
       }
       const int entry = is_shared ? entries.count : step.entry;
       place_ = work.results_offset + sizeof(float) * lane_index() +
@@ -49,24 +52,32 @@ class Finisher {
   }
 
   __device__ __forceinline__ void run(const Work& work) const {
-    if (which_ < 0) return;
-    const Job& job = work.jobs[which_];
+    if (where_ == 0) return;
+    const Job& job = work.jobs[where_ & 1];
+    const int slot = (where_ & 0xFF) >> 1;
+    const float* shares = shared_at<float>(where_ >> 8) + lane_index();
     const Gemm& gemm = job.gemm;
     float sums[4] = {};
 #pragma unroll 1
     for (int first = 0; first < job.shares; first += 12) {
 #pragma unroll
       for (int i = 0; i < 12; ++i) {
-        if (first + i < job.shares) sums[i % 4] += shared_at<float>(sums_)[(first + i) * kUnitRows];
+        if (first + i < job.shares) sums[i % 4] += shares[(first + i) * kUnitRows];
       }
     }
+    float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    if (!kIsGemm2 && job.fold_log2 > 0) {
+#pragma unroll
+      for (int i = 0; i < kFoldLog2; ++i) sum += __shfl_xor_sync(kAllLanes, sum, 1 << i);
+    }
     float factor = factor_;
-    if (gemm.has_row_factors()) factor *= gemm.row_factor(pair_, kIsGemm2 ? pair_ : token_index());
-    float value =
-        ((sums[0] + sums[1]) + (sums[2] + sums[3])) * (scale_ * row_.scale) * factor + row_.bias;
+    if (gemm.has_row_factors()) factor *= gemm.row_factor(slot, kIsGemm2 ? slot : 0);
+    float value = sum * (scale_ * row_.scale) * factor + row_.bias;
     if constexpr (!kIsGemm2) {
       const float up = __shfl_xor_sync(kAllLanes, value, kStripRows);
-      const auto apply = [&](auto kind) { value = activate<kind>(value, up, params_); };
+      const auto param = [&](int i) { return __shfl_sync(kAllLanes, param_, i); };
+      const ActivationParams params{param(0), param(1), param(2)};
+      const auto apply = [&](auto kind) { value = activate<kind>(value, up, params); };
       if (gemm.weights.activation == ActivationKind::kSwiglu) {
         apply(std::integral_constant<ActivationKind, ActivationKind::kSwiglu>{});
       } else {
@@ -83,21 +94,22 @@ class Finisher {
                          wgmma::in_block(address_at(0), 0));
       }
     } else if (place_ >= 0) {
-      reinterpret_cast<std::uint16_t*>(
-          gemm.output.rows)[std::int64_t{pair_} * gemm.weights.features + place_] = rounded;
+      reinterpret_cast<std::uint16_t*>(gemm.output.rows)[slot * gemm.weights.features + place_] =
+          rounded;
     }
   }
 
  private:
-  int which_ = -1;
-  int sums_ = 0;
-  int pair_ = 0;
+  static constexpr int kParams = 3;
+  static_assert(sizeof(ActivationParams) == kParams * sizeof(float));
+
+  int where_ = 0;  // The sums' offset, the slot and the job, in one register. 0: there is no item.
   int place_ = 0;  // The feature, or else the offset among the cluster's results.
   float scale_ = 0;
   RowTerms row_{1.0F, 0.0F};
   float factor_ = 1.0F;
   float weight_ = 1.0F;
-  ActivationParams params_{};
+  float param_ = 0;  // Of the activation, one in a lane, as registers are short.
 };
 
 // The whole block calls it, with the Finisher of item `warp`.
@@ -125,18 +137,18 @@ __device__ __forceinline__ void combine_results(const Work& work, int terms, int
 #pragma unroll 1
     for (int first = 0; first < terms; first += 12) {
 #pragma unroll
-      for (int i = 0; i < 12; ++i)
+      for (int i = 0; i < 12; ++i) {
         sum += first + i < terms ? results[(first + i) * kUnitRows] : 0.0F;
+      }
     }
     const int feature = unit_of(work, turn) * kUnitRows + lane_index();
     if (feature >= job.hidden) continue;
-    const std::int64_t index = std::int64_t{token_index()} * job.hidden + feature;
     if (job.out_dtype == DType::kBFloat16) {
-      static_cast<std::uint16_t*>(job.out)[index] = round_pair(sum, 0.0F);
+      static_cast<std::uint16_t*>(job.out)[feature] = round_pair(sum, 0.0F);
     } else if (job.out_dtype == DType::kFloat16) {
-      static_cast<__half*>(job.out)[index] = __float2half_rn(sum);
+      static_cast<__half*>(job.out)[feature] = __float2half_rn(sum);
     } else {
-      static_cast<float*>(job.out)[index] = sum;
+      static_cast<float*>(job.out)[feature] = sum;
     }
   }
 }

@@ -6,11 +6,9 @@
 #include "cuda/gemm/mma/geometry.h"
 
 namespace moefuse::cuda::gemv {
-int knob(const char* name, int value);  // TUNING
 namespace {
 
-constexpr int kMaxTokens = 8;
-constexpr int kMaxCluster = 4;
+constexpr int kMaxCluster = 2;  // Larger ones do not find room beside GEMM1.
 
 // Tactic::gemm2_split is the size of GEMM2's clusters.
 class GemvFamily final : public Family {
@@ -19,10 +17,12 @@ class GemvFamily final : public Family {
 
   [[nodiscard]] Kernel kernel() const override { return Kernel::kGemv; }
 
-  // It reads an expert once for each of its tokens.
+  // It saves a microsecond or two of latency, and much more if it can take a shared expert, but
+  // streams a little slower than mma.sync's longer pieces of rows.
   [[nodiscard]] double cost(const PassShape& shape) const override {
-    if (shape.tokens > knob("G_TOKENS", 1) || !fits(shape, choose(shape), nullptr)) return INFINITY;
-    return 0.9;
+    constexpr double kMostBytes = 128 << 20;
+    if (!fits(shape, choose(shape), nullptr)) return INFINITY;
+    return problem_.effort(shape) <= kMostBytes ? 0.9 : 1.1;
   }
 
   // The least cluster with which the busiest block has the least to do.
@@ -30,7 +30,7 @@ class GemvFamily final : public Family {
     Tactic best{kernel(), 1};
     double least = INFINITY;
     for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
-      const int clusters = std::max(1, problem_.limits.multiprocessors / shape.tokens / cluster);
+      const int clusters = std::max(1, problem_.limits.multiprocessors / cluster);
       const double local_slots = problem_.expected_tiles({1, shape.top_k}, 1);
       const double items = ceil_div(problem_.gemms[1].units(), clusters) *
                            std::ceil(local_slots / cluster) * (1 + 0.08 * cluster);
@@ -60,12 +60,12 @@ class GemvFamily final : public Family {
 
   [[nodiscard]] bool takes_shared(const PassShape& shape, const Tactic& tactic,
                                   const Problem& shared) const override {
-    return knob("G_SHARED", 1) && fits(shape, tactic, &shared);
+    return fits(shape, tactic, &shared);
   }
 
   void prepare() override {
     configure(problem_.limits);
-    for (int i = 0; i < 2; ++i) maps_[i] = maps_of(problem_.gemms[i]);
+    for (int i = 0; i < 2; ++i) maps_[i] = maps_of(problem_.gemms[i], i == 1, problem_.limits);
   }
 
   void launch(const Launch& step, const Queue& queue) const override {
@@ -78,16 +78,10 @@ class GemvFamily final : public Family {
       Job& job = work.jobs[i];
       job.gemm = part.gemm;
       job.row_segments = ceil_div(
-          job.slices * job.slice_bytes * (job.gemm.input.unquantized ? 2 : 1), kSegmentBytes);
+          job.row_slices * job.slice_bytes * (job.gemm.input.unquantized ? 2 : 1), kSegmentBytes);
       work.maps[i] = static_cast<const GemvFamily&>(part.family).maps_[step.which];
     }
-    static int count = 0;                             // TUNING
-    if (const char* text = std::getenv("G_TRACE")) {  // TUNING
-      work.trace = reinterpret_cast<long long*>(std::atoll(text)) + (count++ % 64) * 132 * 32 * 8;
-    } else {
-      count = 0;
-    }  // TUNING
-    launch_work(work, step.shape.tokens, queue);
+    launch_work(work, queue);
   }
 
  private:
@@ -98,13 +92,12 @@ class GemvFamily final : public Family {
   void plan(Work& work, const PassShape& shape, const Tactic& tactic,
             const GemmWeights* shared) const {
     work.cluster = work.is_gemm2 ? tactic.gemm2_split : 1;
-    plan_work(work, problem_.gemms[work.is_gemm2 ? 1 : 0], shared, shape.tokens, slots(shape),
-              problem_.limits);
+    plan_work(work, problem_.gemms[work.is_gemm2 ? 1 : 0], shared, slots(shape), problem_.limits);
   }
 
   [[nodiscard]] bool fits(const PassShape& shape, const Tactic& tactic,
                           const Problem* shared) const {
-    if (shape.tokens > kMaxTokens) return false;
+    if (shape.tokens > 1) return false;
     for (int which = 0; which < 2; ++which) {
       Work work{.is_gemm2 = which == 1};
       plan(work, shape, tactic, shared == nullptr ? nullptr : &shared->gemms[which]);

@@ -10,20 +10,19 @@ namespace moefuse::cuda::gemv {
 class Piece {
  public:
   // `source` is the row's index in the input, and `row` its index in shared memory.
-  __device__ __forceinline__ void place(const Job& job, std::int64_t source, int row, int segment) {
+  __device__ __forceinline__ void place(const Job& job, int source, int row, int segment) {
     const GemmInput& input = job.gemm.input;
     const int byte = segment * kSegmentBytes + 16 * lane_index();
     const int staged = input.unquantized ? byte / 2 : byte;
-    const int row_bytes = job.slices * job.slice_bytes;
-    is_block_scaled_ = job.gemm.weights.policy == PolicyId::kFp8BlockRows;
-    is_unquantized_ = input.unquantized;
+    const int row_bytes = job.row_slices * job.slice_bytes;
     if (byte < input.row_bytes) from_ = input.rows + source * input.row_bytes + byte;
     if (staged >= row_bytes) return;
     to_ = job.input_offset + row * row_bytes + staged;
-    if (is_block_scaled_ && staged % 128 == 0) {
-      scale_to_ = job.scales_offset + sizeof(float) * (row * job.slices + staged / 128);
-      if (!input.unquantized) scale_from_ = input.block_scales + source * job.slices + staged / 128;
-    } else if (!is_block_scaled_ && input.unquantized) {
+    if (is_block_scaled(job) && staged % 128 == 0) {
+      scale_to_ = job.scales_offset + sizeof(float) * (row * job.row_slices + staged / 128);
+      if (!input.unquantized)
+        scale_from_ = input.block_scales + source * job.row_slices + staged / 128;
+    } else if (!is_block_scaled(job) && input.unquantized) {
       scale_from_ = input.tensor_scale;
     }
   }
@@ -33,9 +32,9 @@ class Piece {
     if (scale_from_ != nullptr) scale_ = *scale_from_;
   }
 
-  __device__ __forceinline__ void store() {
-    if (is_unquantized_) {
-      const Words<2> codes = is_block_scaled_
+  __device__ __forceinline__ void store(const Job& job) {
+    if (job.gemm.input.unquantized) {
+      const Words<2> codes = is_block_scaled(job)
                                  ? mma::quantize_piece<true>(words_, scale_)
                                  : mma::quantize_piece<false>(words_, scale_ = 1.0F / scale_);
       if (to_ != 0) *shared_at<Words<2>>(to_) = codes;
@@ -52,14 +51,14 @@ class Piece {
   const float* scale_from_ = nullptr;
   int to_ = 0;
   int scale_to_ = 0;
-  bool is_block_scaled_ = false;
-  bool is_unquantized_ = false;
 };
 
-// The whole block calls it. Addresses are worked out before `wait`, and the rows are read after it.
-template <bool kIsGemm2, typename Wait>
+// The whole block calls it. Addresses are worked out before `wait`, the first rows are asked for
+// after it, and `meanwhile` runs before they are used.
+template <bool kIsGemm2, typename Wait, typename Meanwhile>
 __device__ __forceinline__ void stage_input(const Work& work, const Entries& entries,
-                                            bool has_shared, int warp, const Wait& wait) {
+                                            bool has_shared, int warp, const Wait& wait,
+                                            const Meanwhile& meanwhile) {
   constexpr int kLoads = kIsGemm2 ? 1 : 3;
   const Job& main = work.jobs[0];
   const int rows =
@@ -76,11 +75,10 @@ __device__ __forceinline__ void stage_input(const Work& work, const Entries& ent
       if (segment >= segments) break;
       const bool is_routed = segment < routed;
       int row = 0;
-      int source = token_index();
+      int source = 0;
       if (kIsGemm2 && is_routed) {
         row = segment / main.row_segments;
-        source = source * main.gemm.routes.slots() +
-                 __shfl_sync(kAllLanes, entries.slot, entry_of(work, row));
+        source = __shfl_sync(kAllLanes, entries.slot, entry_of(work, row));
       }
       pieces[i].place(work.jobs[is_routed ? 0 : 1], source, row,
                       segment - (is_routed ? row * main.row_segments : routed));
@@ -88,8 +86,12 @@ __device__ __forceinline__ void stage_input(const Work& work, const Entries& ent
     if (first == warp) wait();
 #pragma unroll
     for (Piece& piece : pieces) piece.load();
+    if (first == warp) meanwhile();
 #pragma unroll
-    for (Piece& piece : pieces) piece.store();
+    for (int i = 0; i < kLoads; ++i) {
+      const int segment = first + i * work.warps;
+      if (segment < segments) pieces[i].store(work.jobs[segment < routed ? 0 : 1]);
+    }
     first += kLoads * work.warps;
   } while (first < segments);
   __syncthreads();

@@ -20,10 +20,13 @@ __device__ __forceinline__ std::uint32_t address_at(int offset) {
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
-__device__ __forceinline__ int token_index() { return blockIdx.y; }
 __device__ __forceinline__ int cluster_log2(const Work& work) { return work.cluster / 2; }
 __device__ __forceinline__ int cluster_rank(const Work& work) {
   return blockIdx.x & (work.cluster - 1);
+}
+
+__device__ __forceinline__ bool is_block_scaled(const Job& job) {
+  return job.gemm.weights.policy == PolicyId::kFp8BlockRows;
 }
 
 // GEMM2: the units of this cluster, and the entry of a staged row.
@@ -47,7 +50,7 @@ struct Entries {
   __device__ __forceinline__ static Entries of(const RouteTable& routes) {
     Entries entries{.slot = lane_index(), .expert = -1};
     if (entries.slot < routes.slots()) {
-      entries.expert = routes.local_expert(token_index(), entries.slot);
+      entries.expert = routes.local_expert(0, entries.slot);
     }
     const unsigned local = __ballot_sync(kAllLanes, entries.expert >= 0);
     entries.count = __popc(local);
@@ -63,14 +66,23 @@ struct Entries {
   }
 };
 
+inline constexpr int kListingWarps = 2;
 inline constexpr int kNoEntry = 255;
 
-// Writes job `which`'s steps and sets up their barriers. Returns the entry of item `lane`, or
-// kNoEntry. The shared expert goes to the blocks that have the least of the others.
+// Of item `lane` of a job, or kNoEntry.
+__device__ __forceinline__ std::uint8_t& item_entry(int which) {
+  return *shared_at<std::uint8_t>(kEntriesOffset + 32 * which + lane_index());
+}
+
+// By kListingWarps warps, of which this is `warp`. Writes a job's steps and sets up their barriers.
+// The shared expert goes to the blocks that have the least of the others.
 template <bool kIsGemm2>
-__device__ __forceinline__ int list_steps(const Work& work, int which, int warp) {
+__device__ __forceinline__ void list_steps(const Work& work, int which, int warp) {
   const Job& job = work.jobs[which];
-  if (job.units == 0) return kNoEntry;
+  if (job.units == 0) {
+    if (warp == 0) item_entry(which) = kNoEntry;
+    return;
+  }
   const unsigned item = lane_index();
   int entry = 0;
   int unit = 0;
@@ -89,10 +101,11 @@ __device__ __forceinline__ int list_steps(const Work& work, int which, int warp)
     unit = overall - entry * job.units;
   }
   if (entry >= job.gemm.routes.slots()) entry = kNoEntry;
+  if (warp == 0) item_entry(which) = entry;
 
   const int steps = __popc(__ballot_sync(kAllLanes, entry != kNoEntry)) * job.slices;
 #pragma unroll 1
-  for (int first = 32 * warp; first < steps; first += 32 * work.warps) {
+  for (int first = 32 * warp; first < steps; first += 32 * kListingWarps) {
     const unsigned step = first + lane_index();
     const int owner = step / job.slices;
     const int slice = step - owner * job.slices;
@@ -102,19 +115,19 @@ __device__ __forceinline__ int list_steps(const Work& work, int which, int warp)
     const Step listed{of_owner(unit),
                       share < 0 ? 0 : job.sums_offset + (owner * job.shares + share) * kSumsBytes,
                       static_cast<std::uint16_t>(slice),
-                      static_cast<std::uint16_t>(of_owner(row) * job.slices + slice),
+                      static_cast<std::uint16_t>(of_owner(row) * job.row_slices + slice),
                       static_cast<std::uint8_t>(of_owner(entry)),
                       static_cast<std::uint8_t>(of_owner(turn))};
     if (step >= steps) continue;
     shared_at<Step>(job.steps_offset)[step] = listed;
     wgmma::init_barrier(address_at(job.barriers_offset) + 8 * step, 1);
   }
-  return entry;
+  wgmma::fence_async_proxy();
 }
 
 // How many of the listed items the token has.
-__device__ __forceinline__ int count_items(int lane_entry, const Entries& entries) {
-  return __popc(__ballot_sync(kAllLanes, lane_entry < entries.count));
+__device__ __forceinline__ int count_items(int which, int entries) {
+  return __popc(__ballot_sync(kAllLanes, item_entry(which) < entries));
 }
 
 }  // namespace moefuse::cuda::gemv

@@ -16,30 +16,23 @@ class WeightStream {
                                           int expert)
       : work_(work), which_(which), warp_(warp), steps_(items * job().slices), expert_(expert) {}
 
-  // Asks for the warp's first step. Returns the scales of the two strips in its step `lane`.
-  __device__ __forceinline__ float2 start() const {
-    if (warp_ < min(steps_, job().stages)) request(warp_, warp_);
-    const GemmWeights& weights = job().gemm.weights;
-    if (weights.policy != PolicyId::kFp8BlockRows || warp_ >= steps_) return {};
-    const Step step = step_at(min(warp_ + lane_index() * work_.warps, steps_ - 1));
-    const int expert = __shfl_sync(kAllLanes, expert_, step.entry);
-    const auto scale = [&](int i) {
-      return weights.scales_of(expert, weights.gated ? i : 0,
-                               weights.gated ? step.unit : 2 * step.unit + i)[step.slice];
-    };
-    return {scale(0), scale(1)};
+  __device__ __forceinline__ float2 first_scales() const {
+    return is_block_scaled(job()) && warp_ < steps_ ? scales(warp_) : float2{};
   }
 
-  // Small loads would queue behind these, so start them first.
+  [[nodiscard]] __device__ __forceinline__ bool is_short() const {
+    return steps_ <= job().stages + work_.lead;
+  }
+
   __device__ __forceinline__ void fill_ring() const {
 #pragma unroll 1
-    for (int step = warp_ + work_.warps; step < min(steps_, job().stages); step += work_.warps) {
+    for (int step = warp_; step < min(steps_, job().stages); step += work_.warps) {
       request(step, step);
     }
   }
 
-  // Leaves the warp's sums in shared memory. With `releases`, the next kernel may start once the
-  // last weights are asked for, so that its first ones follow without a gap.
+  // Leaves the warp's sums in shared memory. With `releases`, the next kernel may start shortly
+  // before the last weights are asked for, so that its first ones follow without a gap.
   __device__ __forceinline__ void run(float2 strip_scales, bool releases) const {
     switch (job().gemm.weights.policy) {
 #define MOEFUSE_CASE(Policy)                  \
@@ -58,6 +51,24 @@ class WeightStream {
     return shared_at<Step>(job().steps_offset)[index];
   }
 
+  // A warp holds the scales of its next steps: one in each lane, or if folded, one in each of the
+  // four lanes that share a part.
+  __device__ __forceinline__ int held_turns() const { return 32 >> job().fold_log2; }
+
+  // Those of the two strips, from step `first` of the block on.
+  __device__ __forceinline__ float2 scales(int first) const {
+    const GemmWeights& weights = job().gemm.weights;
+    const int turn = lane_index() & (held_turns() - 1);
+    const Step step = step_at(min(first + turn * work_.warps, steps_ - 1));
+    const int expert = __shfl_sync(kAllLanes, expert_, step.entry);
+    const auto scale = [&](int i) {
+      const int strip = (weights.gated ? step.unit : 2 * step.unit + i) >> job().fold_log2;
+      return weights.scales_of(expert, weights.gated ? i : 0,
+                               strip)[step.slice + lane_index() / 4 * job().part_slices];
+    };
+    return {scale(0), scale(1)};
+  }
+
   __device__ __forceinline__ void request(int index, int stage) const {
     const Job& job = this->job();
     const Step step = step_at(index);
@@ -71,14 +82,15 @@ class WeightStream {
     const WeightMaps& maps = work_.maps[which_];
     const std::uint32_t to = address_at(job.ring_offset + stage * job.stage_bytes);
     const std::uint32_t full = address_at(job.barriers_offset) + 8 * index;
-    const std::uint64_t policy = weight_cache_policy(gridDim.y > 1);
+    const std::uint64_t policy = weight_cache_policy(false);
     wgmma::arrive_expecting(full, job.box_bytes);
     if (job.is_packed) {
       const int piece = step.slice * (2 * job.slice_bytes / kChunkInputBytes);
       return wgmma::copy_box(to, maps[0], {0, piece, step.unit, expert}, full, policy);
     }
-    const int second = job.gemm.weights.gated ? 0 : kStripRows;
-    const int row = step.unit * (kStripRows + second);
+    const int strip_rows = kStripRows >> job.fold_log2;
+    const int second = job.gemm.weights.gated ? 0 : strip_rows;
+    const int row = step.unit * (strip_rows + second);
     wgmma::copy_box(to, maps[0], {128 * step.slice, 0, row, expert}, full, policy);
     wgmma::copy_box(to + 128 * kStripRows, maps[1], {128 * step.slice, 0, row + second, expert},
                     full, policy);
@@ -98,13 +110,20 @@ class WeightStream {
       const Step step = step_at(index);
       float scales[2] = {};
       if constexpr (BlockScaled<Policy>) {
-        scales[0] = __shfl_sync(kAllLanes, strip_scales.x, turn);
-        scales[1] = __shfl_sync(kAllLanes, strip_scales.y, turn);
+        const int held = turn & (held_turns() - 1);
+        if (turn > 0 && held == 0) strip_scales = this->scales(index);
+        const int holder = (lane_index() & -held_turns()) + held;
+        scales[0] = __shfl_sync(kAllLanes, strip_scales.x, holder);
+        scales[1] = __shfl_sync(kAllLanes, strip_scales.y, holder);
       }
+      // A lane names the input of column lane % 8, and keeps the sums of column lane / 4.
+      const int slice = step.input_slice + lane_index() % 8 * job.part_slices;
       const mma::StepOperands operands{
           gemv_shared + job.ring_offset + stage * job.stage_bytes,
-          address_at(job.input_offset + step.input_slice * mma::kStepBytes<Policy>), scales,
-          shared_at<float>(job.scales_offset) + step.input_slice, 1};
+          address_at(job.input_offset + slice * mma::kStepBytes<Policy>), scales,
+          shared_at<float>(job.scales_offset) + step.input_slice +
+              lane_index() / 4 * job.part_slices,
+          1};
       wgmma::wait(address_at(job.barriers_offset) + 8 * index, 0);
       mma::multiply_step<Policy, 1>(operands, job.gemm.weights.layout, sums);
       if (next < steps_) {
@@ -113,11 +132,13 @@ class WeightStream {
       }
       stage += work_.warps;
       if (step.sums_offset == 0) continue;
-      // Every column of the MMA holds the one token.
-      float* rows = shared_at<float>(step.sums_offset) + lane_index() / 4;
+      // Row r takes column r % 8. Unless the job is folded, all columns are the same.
+      const int row = lane_index() / 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (lane_index() % 4 == 0) rows[8 * i] = sums[i / 2][0][i % 2 * 2];
+        const float* pair = sums[i / 2][0] + i % 2 * 2;
+        const float sum = row % 2 == 0 ? pair[0] : pair[1];
+        if (lane_index() % 4 == row / 2) shared_at<float>(step.sums_offset)[row + 8 * i] = sum;
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i / 4][0][i % 4] = 0;

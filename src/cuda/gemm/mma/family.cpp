@@ -22,10 +22,6 @@ class MmaFamily final : public Family {
   }
 
   [[nodiscard]] Tactic choose(const PassShape& shape) const override {
-    for (int width = kGroupTokens; problem_.is_dense() && width <= 32; width *= 2) {
-      const auto tasks = ceil_div<std::int64_t>(shape.tokens, width) * problem_.gemms[0].units();
-      if (tasks <= problem_.limits.multiprocessors) return tactic_of(shape, width);
-    }
     const double load = problem_.load(shape);
     return tactic_of(shape, load <= 4 ? 8 : load <= 10 ? 16 : load <= 28 ? 32 : kMaxTileTokens);
   }
@@ -52,7 +48,8 @@ class MmaFamily final : public Family {
   [[nodiscard]] Forms forms(const PassShape& shape, const Tactic& tactic) const override {
     return {.sorter = sorter(shape, tactic),
             .quantizes = {quantizes(0, shape, tactic.tile_tokens),
-                          quantizes(1, shape, tactic.tile_tokens)}};
+                          quantizes(1, shape, tactic.tile_tokens)},
+            .is_dealt = shape.tokens > 1};
   }
 
   void prepare() override {
@@ -62,7 +59,8 @@ class MmaFamily final : public Family {
   void launch(const Launch& step, const Queue& queue) const override {
     const Tactic& tactic = step.tactic;
     launch_gemm(step.gemm, step.which == 0 ? tactic.gemm1_split : tactic.gemm2_split,
-                problem_.expected_tiles(step.shape, tactic.tile_tokens), problem_.limits, queue);
+                problem_.expected_tiles(step.shape, tactic.tile_tokens), step.gpu_share,
+                problem_.limits, queue);
   }
 
  private:

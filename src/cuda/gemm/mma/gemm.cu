@@ -1,5 +1,7 @@
 #include "cuda/gemm/mma/gemm.h"
 
+#include <cmath>
+
 #include "cuda/gemm/mma/kernel.cuh"
 
 namespace moefuse::cuda::mma {
@@ -46,8 +48,8 @@ void configure(PolicyId policy, const GpuLimits& limits) {
   }
 }
 
-void launch_gemm(const Gemm& gemm, int split, int expected_tiles, const GpuLimits& limits,
-                 const Queue& queue) {
+void launch_gemm(const Gemm& gemm, int split, int expected_tiles, double gpu_share,
+                 const GpuLimits& limits, const Queue& queue) {
   const int tile_tokens = gemm.tiles.tile_tokens;
   Geometry geometry = geometry_of(gemm.weights, gemm.input.unquantized, tile_tokens, split, limits);
   std::size_t shared_bytes = kTaskTableBytes + geometry.ring_bytes;
@@ -59,7 +61,8 @@ void launch_gemm(const Gemm& gemm, int split, int expected_tiles, const GpuLimit
   }
   const auto blocks = static_cast<unsigned>(
       std::min<std::int64_t>(std::int64_t{gemm.tiles.capacity} * geometry.parts,
-                             limits.multiprocessors * geometry.blocks_per_multiprocessor));
+                             std::max(1L, std::lround(gpu_share * limits.multiprocessors *
+                                                      geometry.blocks_per_multiprocessor))));
   share_out(geometry, gemm, expected_tiles, blocks);
   launch("mma.sync GEMM", kernel_for(gemm.weights.policy, gemm.input.unquantized, tile_tokens),
          {blocks, kThreads, shared_bytes}, queue, gemm, geometry);

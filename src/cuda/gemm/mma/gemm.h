@@ -10,7 +10,7 @@ namespace moefuse::cuda::mma {
 // Once for each policy and device, before the first launch.
 void configure(PolicyId policy, const GpuLimits& limits);
 
-void launch_gemm(const Gemm& gemm, int split, int expected_tiles, const GpuLimits& limits,
-                 const Queue& queue);
+void launch_gemm(const Gemm& gemm, int split, int expected_tiles, double gpu_share,
+                 const GpuLimits& limits, const Queue& queue);
 
 }  // namespace moefuse::cuda::mma
