@@ -41,7 +41,7 @@ def refused(kind, path, *words, **options):
         ("kimik2-ct-int4-g32", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24"),
         ("qwen3moe-ct-fp8-block", f"{WEIGHTS}.block_structure", [64, 64], "[64, 64]"),
         ("deepseekv3-fp8-block", "weight_block_size", [1, 32], "[1, 32]"),
-        ("mixtral-modelopt-fp8", "quant_algo", "FP8_PB_WO", "FP8_PB_WO"),
+        ("mixtral-modelopt-fp8", "quant_algo", "INT8_PB_WO", "INT8_PB_WO"),
         ("deepseekv3-quark-mxfp4", "global_quant_config.weight.dtype", "mx", "'mx'"),
         ("deepseekv3-quark-mxfp4", "algo_config", [{"name": "rotation"}], "rotated"),
     ],

@@ -175,7 +175,10 @@ def test_gptq_zero_points(tmp_path, format, symmetric, taken):
     assert relative_error(mf.load_block(packed.save(tmp_path / "packed"))(X), expected) < 1e-3
 
 
-@pytest.mark.parametrize("folder", ["gptq-zero-point-of-0", "minimax-rotary-dim"])
+REPORTED = ["gptq-zero-point-of-0", "minimax-fp8-fmt", "minimax-rotary-dim", "modelopt-mxfp8"]
+
+
+@pytest.mark.parametrize("folder", REPORTED)
 def test_reported_checkpoints(vectors, folder):
     pytest.importorskip("transformers")
     path = vectors / "reported" / folder

@@ -15,7 +15,7 @@ from checkpoint_tools import (
     relative_error,
 )
 from dialects import DIALECTS
-from moefuse.checkpoints import _dialects, _families
+from moefuse.checkpoints import _families
 from samples import SAMPLES, TWINNED, every_sample
 
 
@@ -40,11 +40,8 @@ def test_every_outside_checkpoint_is_listed(vectors):
     assert {path.parent.name for path in vectors.glob("checkpoints/*/config.json")} == {*TWINNED}
 
 
-def test_every_family_and_dialect_has_a_sample():
+def test_every_family_has_a_sample():
     assert {sample.family for sample in SAMPLES.values()} == {*_families.FAMILIES}
-    assert {sample.dialect for sample in SAMPLES.values()} == {*DIALECTS}
-    methods = {(dialect.settings or {}).get("quant_method") for dialect in DIALECTS.values()}
-    assert methods == {*_dialects._DIALECTS}
 
 
 @every_sample

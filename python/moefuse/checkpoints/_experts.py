@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from moefuse._layer import MoE
-from moefuse.checkpoints._checkpoint import Expert
-from moefuse.checkpoints._matrix import Matrix, dtype_name
+from moefuse.checkpoints._matrix import Expert, Matrix, dtype_name
 from moefuse.checkpoints._stack import count_bytes, stack
 
 _WIDTH_UNIT = 16

@@ -1,6 +1,6 @@
-"""The three ways that checkpoints pack INT4 into 32-bit words.
+"""The ways that checkpoints pack INT4 into 32-bit words.
 
-All store unsigned nibbles. The layer wants two's complement, two to a byte along K, so 8 comes off
+Most store unsigned nibbles. The layer wants two's complement, two to a byte along K, so 8 comes off
 each code (which flips its top bit) and off each zero point.
 """
 
@@ -13,8 +13,9 @@ from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored
 
 _WORDS = (torch.int32,)
 _TO_SIGNED = 0x88
+_SEVENS, _EIGHTS = 0x77777777, 0x88888888 - (1 << 32)
 _LARGEST_GROUP = 128
-_SMALLEST_GROUP = 32
+SMALLEST_GROUP = 32
 # AWQ's nibbles hold columns (0, 2, 4, 6, 1, 3, 5, 7); this is the nibble of each column.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -31,6 +32,20 @@ def _nibbles(words: torch.Tensor) -> torch.Tensor:
 
 def _awq_nibbles(words: torch.Tensor) -> torch.Tensor:
     return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1)
+
+
+def _codes_along_n(
+    words: torch.Tensor, unpack: Callable[[torch.Tensor], torch.Tensor]
+) -> Callable[[slice, slice], torch.Tensor]:
+    """For [K, N/8] words, which `unpack` turns into unsigned values."""
+
+    def codes(rows: slice, columns: slice) -> torch.Tensor:
+        first = rows.start // 8
+        values = unpack(words[columns, first : -(-rows.stop // 8)])
+        values = values[:, rows.start - 8 * first : rows.stop - 8 * first : rows.step]
+        return ((values[0::2] | values[1::2] << 4) ^ _TO_SIGNED).T
+
+    return codes
 
 
 def _codes_along_k(words: torch.Tensor) -> Callable[[slice, slice], torch.Tensor]:
@@ -54,7 +69,7 @@ def _count_groups(stored: Stored, role: str, axis: int, group_sizes: Collection[
             f"has shape {list(shape)}, but the config implies rows of {columns} in groups of "
             f"{sorted(sizes)}",
         )
-    if columns // shape[axis] % _SMALLEST_GROUP:
+    if columns // shape[axis] % SMALLEST_GROUP:  # Of a whole row.
         raise stored.unsupported(
             role, f"has groups of {columns // shape[axis]}; supported: multiples of 32"
         )
@@ -89,8 +104,9 @@ def _matrix(
 
 
 def read_compressed_tensors(
-    stored: Stored, group_sizes: Collection[int], asymmetric: bool
+    stored: Stored, group_sizes: Collection[int], symmetric_sizes: Collection[int]
 ) -> Matrix:
+    """Only groups of `symmetric_sizes` may lack zero points."""
     rows = stored.shape[0]
     words = stored.take("weight_packed", _WORDS, rows, stored.groups(8))
     groups = _count_groups(stored, "weight_scale", 1, group_sizes)
@@ -100,7 +116,10 @@ def read_compressed_tensors(
         if shape != list(stored.shape):
             raise stored.error("weight_shape", f"is {shape}, not the config's {list(stored.shape)}")
     zeros = None
-    if asymmetric or "weight_zero_point" in stored:  # Packed along N.
+    may_lack = stored.shape[1] // groups in symmetric_sizes or (
+        groups == 1 and -1 in symmetric_sizes
+    )
+    if "weight_zero_point" in stored or not may_lack:  # Packed along N.
         packed = stored.take("weight_zero_point", _WORDS, -(-rows // 8), groups)
         zeros = _nibbles(packed.T).T[:rows]
     scale = stored.take("weight_scale", FLOATS, rows, groups)
@@ -109,29 +128,45 @@ def read_compressed_tensors(
 
 def read_awq(stored: Stored, group_sizes: Collection[int]) -> Matrix:
     outputs, inputs = stored.shape
-    words = stored.take("qweight", _WORDS, inputs, outputs // 8)
+    codes = _codes_along_n(stored.take("qweight", _WORDS, inputs, outputs // 8), _awq_nibbles)
     groups = _count_groups(stored, "scales", 0, group_sizes)
-
-    def codes(rows: slice, columns: slice) -> torch.Tensor:
-        first = rows.start // 8
-        values = _awq_nibbles(words[columns, first : -(-rows.stop // 8)])
-        values = values[:, rows.start - 8 * first : rows.stop - 8 * first : rows.step]
-        return ((values[0::2] | values[1::2] << 4) ^ _TO_SIGNED).T
-
     zeros = _awq_nibbles(stored.take("qzeros", _WORDS, groups, outputs // 8))
     return _matrix(stored, codes, stored.take("scales", FLOATS, groups, outputs).T, zeros.T)
 
 
-def read_gptq(
-    stored: Stored, group_sizes: Collection[int], symmetric: bool, first_version: bool
+def read_quark(
+    stored: Stored, group_size: int, signed: bool, symmetric: bool, reordered: bool
 ) -> Matrix:
+    """AWQ's shapes. `signed` codes and zero points are in two's complement."""
+
+    def unpack(words: torch.Tensor) -> torch.Tensor:
+        return (_awq_nibbles if reordered else _nibbles)(words) ^ 8 * signed
+
+    outputs, inputs = stored.shape
+    codes = _codes_along_n(stored.take("weight", _WORDS, inputs, outputs // 8), unpack)
+    groups = _count_groups(stored, "weight_scale", 0, [group_size])
+    role, zeros = "weight_zero_point", None
+    if not (signed and symmetric):
+        zeros = unpack(stored.take(role, _WORDS, groups, outputs // 8)).T
+    elif role in stored and stored.take(role, _WORDS, groups, outputs // 8).any():
+        raise stored.error(role, "is not zero, but the config says that the weights are symmetric")
+    return _matrix(stored, codes, stored.take("weight_scale", FLOATS, groups, outputs).T, zeros)
+
+
+def read_gptq(
+    stored: Stored, group_sizes: Collection[int], symmetric: Collection[bool], first_version: bool
+) -> Matrix:
+    """`symmetric` holds what the config says of all projections, which may be both."""
     outputs = stored.shape[0]
     words = stored.take("qweight", _WORDS, stored.groups(8), outputs)
     groups = _count_groups(stored, "scales", 0, group_sizes)
     _refuse_act_order(stored, "g_idx", groups)
     zeros = stored.take("qzeros", _WORDS, groups, outputs // 8)
-    if symmetric:  # Writers disagree on what to store then, and all mean 8.
-        zeros = torch.full_like(zeros, 0x88888888 - (1 << 32))
+    # Writers disagree on whether symmetric weights store 7 or 8, and all mean 8.
+    if all(symmetric) or (
+        any(symmetric) and any((zeros == each).all() for each in (_SEVENS, _EIGHTS))
+    ):
+        zeros = torch.full_like(zeros, _EIGHTS)
     elif first_version:  # This was taken from the whole word, so a zero point of 0 has borrowed.
         zeros = (zeros.long() + 0x11111111).int()
     scale = stored.take("scales", FLOATS, groups, outputs)

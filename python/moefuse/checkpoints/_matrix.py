@@ -21,7 +21,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Stored:
     """The tensors of one [N, K] projection, by role ("weight", "weight_scale", ...).
 
-    With `expert`, they are that expert's part of tensors that hold all `experts`.
+    With `expert`, they are that expert's part of tensors that hold all `experts`. With `half`,
+    they are the first or the second half of that part's rows.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Stored:
         expert: int | None = None,
         experts: int = 0,
         transposed: bool = False,
+        half: int | None = None,
     ) -> None:
         self.files = files
         self.prefix = prefix
@@ -40,6 +42,7 @@ class Stored:
         self._expert = expert
         self._experts = experts
         self._transposed = transposed
+        self._half = half
         # Stacked experts are PREFIX, PREFIX_ROLE or PREFIX.ROLE; the others are PREFIX.ROLE.
         names = files.names(prefix + "." if expert is None else prefix)
         self._names = {name[len(prefix) + 1 :] or "weight": name for name in names}
@@ -47,6 +50,10 @@ class Stored:
 
     def __contains__(self, role: str) -> bool:
         return role in self._names
+
+    def first(self, *roles: str) -> str:
+        """The first of several spellings that is there, or else the first of all."""
+        return next((role for role in roles if role in self), roles[0])
 
     def name(self, role: str) -> str:
         return self._names.get(role, f"{self.prefix}.{role}")
@@ -66,7 +73,10 @@ class Stored:
                 role, f"holds {len(tensor)} experts, but the config says {self._experts}"
             )
         tensor = tensor[self._expert]
-        return tensor.T if self._transposed and tensor.dim() == 2 else tensor
+        tensor = tensor.T if self._transposed and tensor.dim() == 2 else tensor
+        if self._half is None or tensor.numel() == 1:
+            return tensor
+        return tensor.tensor_split(2)[self._half]
 
     def take(self, role: str, dtypes: Sequence[torch.dtype], *shape: int) -> torch.Tensor:
         tensor = self.peek(role)
@@ -217,6 +227,10 @@ class Matrix:
         values = self.dequantize(torch.float32, device)
         narrowed = (values.to(dtype) for dtype in FLOATS)
         return next((each for each in narrowed if torch.equal(each.float(), values)), values)
+
+
+# Gate, up and down; or up and down.
+Expert = tuple[Matrix, ...]
 
 
 def as_slice(part: range) -> slice:

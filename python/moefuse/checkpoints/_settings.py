@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,5 +89,19 @@ class Settings:
 
     def sections(self, key: str) -> list["Settings"]:
         """The members of an object of objects."""
-        parent = self.section(key)
-        return [parent.section(name) for name in parent.values]
+        return self.section(key).members()
+
+    def members(self) -> list["Settings"]:
+        return [self.section(name) for name in self.values]
+
+    def stages(self, key: str) -> list["Settings"]:
+        """The items of a list of objects. One object counts as a list of it."""
+        value = self.get(key, dict, list, default=[])
+        if isinstance(value, dict):
+            return [self.section(key)]
+        return replace(self, values={f"{key}[{i}]": each for i, each in enumerate(value)}).members()
+
+    def over(self, defaults: "Settings") -> "Settings":
+        """These settings, and `defaults` for those that they leave out."""
+        own = {key: value for key, value in self.values.items() if value is not None}
+        return replace(self, values=defaults.values | own)

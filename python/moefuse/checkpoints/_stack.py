@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from moefuse._quantized import QuantizedTensor
-from moefuse.checkpoints._checkpoint import Expert
-from moefuse.checkpoints._matrix import Matrix
+from moefuse.checkpoints._matrix import Expert, Matrix
 
 
 class _Projection:

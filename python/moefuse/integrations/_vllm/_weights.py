@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from moefuse.checkpoints._checkpoint import Expert
-from moefuse.checkpoints._dialects import Reader, read_fp8, read_mxfp4, read_nvfp4
+from moefuse.checkpoints import _floats
+from moefuse.checkpoints._dialects import Reader
 from moefuse.checkpoints._experts import Source
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._int4 import read_compressed_tensors
-from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored
+from moefuse.checkpoints._matrix import FLOATS, Expert, Matrix, Stored
 
 _FP8_BLOCK = 128
 # Activations get dynamic scales or none, and weight_shape describes the uncut matrix.
@@ -53,7 +53,7 @@ def _read_fp8_shard(stored: Stored, step: int, start: int) -> Matrix:
 
 def _fp8(method: Any) -> Reader:
     if not method.block_quant:
-        return read_fp8
+        return _floats.read
     _require("FP8 block", list(method.weight_block_size), [_FP8_BLOCK, _FP8_BLOCK])
     start = method.moe.tp_rank * method.moe.intermediate_size_per_partition
     return partial(_read_fp8_shard, step=method.moe_block_shape[0], start=start)
@@ -61,41 +61,33 @@ def _fp8(method: Any) -> Reader:
 
 def _compressed_fp8(method: Any) -> Reader:
     _require("FP8 block", method.weight_block_size, None, [_FP8_BLOCK, _FP8_BLOCK])
-    return read_fp8
+    return _floats.read
 
 
 def _quark(method: Any) -> Reader:
     _require("Quark dtype", method.weight_dtype, "mxfp4")
-    return partial(read_mxfp4, role="weight")
-
-
-def _modelopt_nvfp4(stored: Stored) -> Matrix:
-    return read_nvfp4(stored, "weight", stored.take_scale("weight_scale_2"), None)
-
-
-def _compressed_nvfp4(stored: Stored) -> Matrix:
-    return read_nvfp4(stored, "weight_packed", 1 / stored.take_scale("weight_global_scale"), None)
+    return _floats.read
 
 
 def _compressed_int4(method: Any) -> Reader:
     _require("number of bits", method.num_bits, 4)
     _require("actorder", method.weight_quant.actorder, None, False, "weight", "static")
-    return partial(
-        read_compressed_tensors, group_sizes={method.group_size}, asymmetric=not method.symmetric
-    )
+    sizes = [method.group_size]
+    symmetric = sizes if method.symmetric else []
+    return partial(read_compressed_tensors, group_sizes=sizes, symmetric_sizes=symmetric)
 
 
 # By the name of vLLM's method. Each checks that method's settings and returns a reader.
 _DIALECTS: dict[str, Callable[[Any], Reader]] = {
     "UnquantizedFusedMoEMethod": lambda _: _read_plain,
     "Fp8MoEMethod": _fp8,
-    "GptOssMxfp4MoEMethod": lambda _: partial(read_mxfp4, role="weight"),
+    "GptOssMxfp4MoEMethod": lambda _: _floats.read,
     "QuarkOCP_MX_MoEMethod": _quark,
-    "ModelOptNvFp4FusedMoE": lambda _: _modelopt_nvfp4,
-    "ModelOptFp8MoEMethod": lambda _: read_fp8,
+    "ModelOptNvFp4FusedMoE": lambda _: _floats.read,
+    "ModelOptFp8MoEMethod": lambda _: _floats.read,
     "CompressedTensorsWNA16MoEMethod": _compressed_int4,
-    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _compressed_nvfp4,
-    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: partial(read_mxfp4, role="weight_packed"),
+    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _floats.read,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: _floats.read,
     "CompressedTensorsW8A8Fp8MoEMethod": _compressed_fp8,
 }
 
