@@ -15,6 +15,7 @@ from checkpoint_tools import (
     relative_error,
 )
 from dialects import DIALECTS
+from families import RELEASES
 from moefuse.checkpoints import _families
 from samples import SAMPLES, TWINNED, every_sample
 
@@ -41,7 +42,8 @@ def test_every_outside_checkpoint_is_listed(vectors):
 
 
 def test_every_family_has_a_sample():
-    assert {sample.family for sample in SAMPLES.values()} == {*_families.FAMILIES}
+    tested = [_families.FAMILIES[each.family] for each in (*SAMPLES.values(), *RELEASES.values())]
+    assert not [name for name, family in _families.FAMILIES.items() if family not in tested]
 
 
 @every_sample

@@ -19,7 +19,7 @@ class ModelConfig:
 
     def workload(self, block: bool = False) -> Workload:
         config, family = self._config, self._config.family
-        activation: Any = config.activation()
+        activation: Any = config.activation(layer=0)
         routing = config.routing()
         routing.pop("renormalize", None)  # It costs no time.
         width = config.shared_width() if block else 0
@@ -38,7 +38,7 @@ class ModelConfig:
             weight_on_input=family.weight_on_input,
             routing=Routing(**routing, bias=family.selection_bias is not None),
             shared=Shared(width, gate=family.shared_gate is not None) if width else None,
-            latent=config.has_latent and block,
+            latent=config.is_composed and block,
         )
 
     def format(self) -> tuple[str, int | None]:

@@ -45,7 +45,7 @@ class Workload:
     weight_on_input: bool = False
     routing: Routing = Routing()
     shared: Shared | None = None
-    latent: bool = False  # Whether the model's block has projections around these experts.
+    latent: bool = False  # Whether the model's block has projections or norms around these experts.
 
     def __post_init__(self) -> None:
         for size in ("hidden", "intermediate", "experts", "top_k", "local_experts"):

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
+from moefuse._arguments import require_type
 from moefuse._native import from_device, parse_device, to_device
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
 from moefuse.checkpoints._builder import Builder, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
-from moefuse.checkpoints._matrix import FLOATS, Matrix
+from moefuse.checkpoints._matrix import FLOATS
 from moefuse.checkpoints._parallel import Parallel
+from moefuse.checkpoints._parts import Parts
 
 
 def usable_device(device: torch.device | str) -> torch.device:
@@ -24,23 +25,6 @@ def usable_device(device: torch.device | str) -> torch.device:
     if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {named}, but torch sees {torch.cuda.device_count()} GPUs")
     return to_device(from_device(named))
-
-
-class _Linear(torch.nn.Module):
-    """A latent projection, computed in its input's dtype even under autocast."""
-
-    def __init__(
-        self, matrix: Matrix, dtype: torch.dtype, device: torch.device, with_bias: bool = True
-    ) -> None:
-        super().__init__()
-        bias = matrix.bias if with_bias else None
-        self.weight = torch.nn.Buffer(matrix.dequantize(dtype, device))
-        self.bias = None if bias is None else torch.nn.Buffer(bias.to(device, dtype, copy=True))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            return F.linear(x, self.weight.to(x.dtype), bias)
 
 
 class Block(torch.nn.Module):
@@ -58,6 +42,9 @@ class Block(torch.nn.Module):
         self.layer_index = stored.layer
         self.hidden_size = stored.checkpoint.hidden
         self.num_experts = stored.checkpoint.num_experts
+        # A norm needs a finished sum, so the ranks' terms meet before the outputs' steps.
+        self._sums_early = self._parallel.sums_outputs and bool(stored.checkpoint.norms)
+        self._sums_late = self._parallel.sums_outputs and not self._sums_early
         self._load(device)
 
     def _load(self, device: torch.device) -> None:
@@ -66,30 +53,24 @@ class Block(torch.nn.Module):
             router = stored.router(device)
             builder = Builder(stored, self._options, device)
             # Then the routed experts see other tokens than the shared one, which needs a layer.
-            apart = stored.checkpoint.has_latent or parallel.scheme == "expert_all_to_all"
+            apart = stored.checkpoint.is_composed or parallel.scheme == "expert_all_to_all"
             routed = builder.routed(router, with_shared=not apart)
             shared = builder.shared_alone() if apart or routed is None else None
-            latent = None
-            if pair := stored.latent():
-                once = not (parallel.sums_outputs and parallel.rank.index)
-                dtype = stored.checkpoint.dtype
-                latent = torch.nn.ModuleList(
-                    [_Linear(pair[0], dtype, device), _Linear(pair[1], dtype, device, once)]
-                )
+            parts = Parts(stored, device, not (self._sums_late and parallel.rank.index))
         finally:
             stored.checkpoint.files.close()
         # Only now, so that a failed move leaves the block as it was.
         self.device = device
         self.router = router
         self._layer = layer = routed.layer if routed else None
-        self._whole = layer if parallel.scheme is None and latent is None else None
+        self._whole = layer if parallel.scheme is None and not apart else None
         self.experts = layer
         if layer and not (apart or builder.shared_is_alike) and stored.checkpoint.shared_width():
             self.experts = layer._without_shared()
         self.formats = routed.formats if routed else None
         self.nbytes = sum(part.nbytes for part in (routed, shared) if part)
         self._shared = shared.layer if shared else None
-        self._latent = latent
+        self._parts = parts
 
     def _check(self, x: torch.Tensor) -> None:
         if not isinstance(x, torch.Tensor) or x.dtype not in FLOATS:
@@ -100,39 +81,74 @@ class Block(torch.nn.Module):
         if x.device != self.device:
             raise ValueError(f"x is on {x.device}, but the block is on {self.device}")
 
+    def _token_ids(self, x: torch.Tensor, input_ids: torch.Tensor | None) -> torch.Tensor | None:
+        """None unless the router looks them up."""
+        if self.router.table is None:
+            return None
+        if input_ids is None:
+            raise ValueError(
+                f"layer {self.layer_index} chooses its experts by token id; call "
+                "block(x, input_ids)"
+            )
+        require_type("input_ids", input_ids, torch.Tensor)
+        if input_ids.shape != x.shape[:-1]:
+            raise ValueError(
+                f"input_ids has shape {list(input_ids.shape)}, but must be {list(x.shape[:-1])}"
+            )
+        return input_ids
+
     def router_logits(self, x: torch.Tensor) -> torch.Tensor:
         """[..., E], summed in FP32."""
         self._check(x)
-        return self.router.logits(x)
+        return self.router.logits(self._parts.router_input(x))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """`input_ids` [...] are the tokens' ids, which only a layer with hash routing reads."""
         whole = self._whole  # The layer checks x and refuses a backward pass.
-        return self._compose(x, None) if whole is None else whole._runner.call_block(x)
+        if whole is None:
+            return self._compose(x, None, input_ids)
+        if self.router.table is None:
+            return whole._runner.call_block(x)
+        self._check(x)
+        return whole(x, input_ids=self._token_ids(x, input_ids))
 
-    def _compute(
-        self, x: torch.Tensor, routes: Routes | None, router_input: torch.Tensor | None = None
+    def _compute(self, x: torch.Tensor, routes: Routes | None, **routing: Any) -> torch.Tensor:
+        return torch.zeros_like(x) if self._layer is None else self._layer(x, routes, **routing)
+
+    def _routed(
+        self, tokens: torch.Tensor, routes: Routes | None, input_ids: torch.Tensor | None
     ) -> torch.Tensor:
-        if self._layer is None:
-            return torch.zeros_like(x)
-        return self._layer(x, routes, router_input=router_input if routes is None else None)
+        parts, exchanges = self._parts, self._parallel.scheme == "expert_all_to_all"
+        y = parts.routed_input(tokens)
+        if routes is None:
+            seen = parts.router_input(tokens)
+            if not exchanges and parts.expert_scale is None:
+                seen = None if seen is y else seen
+                return self._compute(y, None, input_ids=input_ids, router_input=seen)
+            routes = self.router(self.router.logits(seen), input_ids)
+        if exchanges:
+            return self._parallel.exchange(y, parts.scaled(routes), self.num_experts, self._compute)
+        return self._compute(y, parts.scaled(routes))
 
-    def _compose(self, x: torch.Tensor, routes: Routes | None) -> torch.Tensor:
+    def _compose(
+        self, x: torch.Tensor, routes: Routes | None, input_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Any block. `routes` [T, k] replace the router's, so a check can reach every expert."""
         self._check(x)
-        tokens = x.detach().reshape(-1, self.hidden_size)
-        y = tokens if self._latent is None else self._latent[0](tokens)
-        if self._parallel.scheme == "expert_all_to_all":
-            routes = self.router(self.router.logits(tokens)) if routes is None else routes
-            y = self._parallel.exchange(y, routes, self.num_experts, self._compute)
-        else:
-            y = self._compute(y, routes, None if self._latent is None else tokens)
-        if self._latent is not None:
-            y = self._latent[1](y)
-        if self._shared is not None:
-            y = y + self._shared(tokens)
-        if self._parallel.sums_outputs:
+        tokens, parts = x.detach().reshape(-1, self.hidden_size), self._parts
+        input_ids = self._token_ids(x, input_ids) if routes is None else None
+        y = self._routed(tokens, routes, None if input_ids is None else input_ids.reshape(-1))
+        shared = None if self._shared is None else self._shared(parts.shared_input(tokens))
+        if self._sums_early:
+            both = torch.cat([y, torch.zeros_like(tokens) if shared is None else shared], dim=1)
+            dist.all_reduce(both, group=self._parallel.group)
+            y, shared = both.split([y.shape[1], self.hidden_size], dim=1)
+        y = parts.routed_output(y)
+        if shared is not None:
+            y = y + parts.shared_output(shared)
+        if self._sums_late:
             dist.all_reduce(y, group=self._parallel.group)
-        return forbid_backward(y.view(x.shape), x)
+        return forbid_backward(parts.output(y).view(x.shape), x)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Block":
         """Packed weights suit one device, so a move reads them again. A cast changes nothing."""

@@ -39,10 +39,7 @@ class Builder:
         self._device = device
         checkpoint = stored.checkpoint
         self._local = options.parallel.experts.of(checkpoint.num_experts)
-        self._common: dict[str, Any] = {
-            "activation": checkpoint.activation(),
-            "allow_requantize": options.allow_requantize,
-        }
+        self._shared_activation = checkpoint.activation(stored.layer, shared=True)
         self._shared = stored.shared_expert()
         self._sample = stored.expert(self._local[0] if self._local else 0)
         if options.quantize and any(matrix.format != "bf16" for matrix in self._sample):
@@ -56,7 +53,7 @@ class Builder:
         self.shared_is_alike = (
             self._shared is not None
             and options.parallel.scheme is None
-            and not (options.quantize or checkpoint.family.shared_gate or checkpoint.has_latent)
+            and not (options.quantize or checkpoint.family.shared_gate or checkpoint.is_composed)
             and layout(self._shared) == layout(self._sample)
         )
 
@@ -131,7 +128,9 @@ class Builder:
         if with_shared and (opened := self._open_shared()):
             part, gate, own_activations = opened
             weights = part.single()
-            shared = SharedExpert(**weights, gate_weight=gate, **own_activations)
+            shared = SharedExpert(
+                **weights, gate_weight=gate, activation=self._shared_activation, **own_activations
+            )
             shared_bytes = count_bytes(weights)
         built = source.build(
             router=router,
@@ -139,7 +138,8 @@ class Builder:
             num_experts=checkpoint.num_experts,
             expert_offset=self._local.start,
             weight_on_input=checkpoint.family.weight_on_input,
-            **self._common,
+            activation=checkpoint.activation(self._stored.layer),
+            allow_requantize=self._options.allow_requantize,
             **activations,
         )
         return replace(built, nbytes=built.nbytes + shared_bytes)
@@ -154,4 +154,9 @@ class Builder:
             1, self._stored.checkpoint.hidden, dtype=torch.bfloat16, device=self._device
         )
         method, weight = ("softmax", zeros) if gate is None else ("sigmoid", gate)
-        return source.build(router=Router(method, 1, weight=weight), **self._common, **activations)
+        return source.build(
+            router=Router(method, 1, weight=weight),
+            activation=self._shared_activation,
+            allow_requantize=self._options.allow_requantize,
+            **activations,
+        )

@@ -42,25 +42,40 @@ def _rounds_weights(block: Block) -> bool:
     return layer is not None and layer.act_format == "fp8_token" and layer.device.type == "cuda"
 
 
+def _normed(stored: StoredBlock, place: str, x: torch.Tensor) -> torch.Tensor:
+    gain, epsilon = stored.gain(place, x.device), stored.checkpoint.norm_epsilon
+    if gain is None or epsilon is None:
+        return x
+    return gain * x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+
 def _reference(stored: StoredBlock, block: Block, x: torch.Tensor, routes: Routes) -> torch.Tensor:
-    activation, to_fp8 = stored.checkpoint.activation(), _rounds_weights(block)
-    latent = stored.latent()
-    routed_x = _project(latent[0], x) if latent else x
+    activation, to_fp8 = stored.checkpoint.activation(stored.layer), _rounds_weights(block)
+    latent, scale = stored.latent(), stored.expert_scale(x.device)
+    routed_x = _normed(stored, "routed_input", x)
+    if latent:
+        routed_x = _project(latent[0], routed_x)
     y = torch.zeros_like(routed_x)
     for index in range(block.num_experts):
         tokens, slots = torch.where(routes.ids == index)
-        weights, expert = routes.weights[tokens, slots, None], stored.expert(index)
+        weights = routes.weights[tokens, slots, None] * (1 if scale is None else scale[index])
+        expert = stored.expert(index)
         if stored.checkpoint.family.weight_on_input:
             y[tokens] += _run_expert(expert, activation, weights * routed_x[tokens], to_fp8)
-        else:
-            y[tokens] += weights * _run_expert(expert, activation, routed_x[tokens], to_fp8)
+        else:  # A table may name an expert twice.
+            y.index_add_(
+                0, tokens, weights * _run_expert(expert, activation, routed_x[tokens], to_fp8)
+            )
+    y = _normed(stored, "routed_output", y)
     if latent:
         y = _project(latent[1], y)
     if shared := stored.shared_expert():
         gate = stored.shared_gate()
         share = _project(gate, x).sigmoid() if gate else 1
-        y += _run_expert(shared, activation, x, to_fp8) * share
-    return y
+        activation = stored.checkpoint.activation(stored.layer, shared=True)
+        result = _run_expert(shared, activation, _normed(stored, "shared_input", x), to_fp8)
+        y += _normed(stored, "shared_output", result) * share
+    return _normed(stored, "output", y)
 
 
 def _has_blank_run(tensor: torch.Tensor) -> bool:
@@ -77,7 +92,7 @@ def blank_tensors(stored: StoredBlock) -> list[str]:
     """
     files, found = stored.checkpoint.files, []
     stacks = tuple(stored.prefix + name for name in stored.checkpoint.family.stacked)
-    for name in files.names(stored.prefix):
+    for name in stored.names():
         if _MAY_BE_ZERO.fullmatch(name):
             continue
         tensor = files.tensor(name)
@@ -105,7 +120,10 @@ def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
     generator = torch.Generator().manual_seed(stored.layer)
     x = torch.randn(tokens + experts, block.hidden_size, generator=generator)
     x = x.to(device, torch.bfloat16)
-    chosen = block.router(block.router_logits(x[:tokens]))
+    table, input_ids = block.router.table, None
+    if table is not None:
+        input_ids = torch.randint(len(table), (tokens,), generator=generator).to(device)
+    chosen = block.router(block.router_logits(x[:tokens]), input_ids)
     ids = chosen.ids.new_full((experts, block.router.top_k), -1)
     ids[:, 0] = torch.arange(experts, device=device)
     weights = torch.ones_like(ids, dtype=torch.float32)
@@ -114,6 +132,8 @@ def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
     with torch.autocast(device.type, enabled=False):
         expected = _reference(stored, block, x.float(), routes)
     stored.checkpoint.files.close()
-    got = torch.cat([block(x[:tokens]), block._compose(x[tokens:], Routes(ids, weights))])
+    got = torch.cat(
+        [block(x[:tokens], input_ids), block._compose(x[tokens:], Routes(ids, weights))]
+    )
     errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return errors.max().item()

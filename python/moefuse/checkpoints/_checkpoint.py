@@ -14,7 +14,7 @@ from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored
 from moefuse.checkpoints._settings import Settings
 
 # The prefix of the decoder's tensors. Multimodal models add the first two.
-_ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
+_ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.", "")
 
 # Gate, up and down; or up and down.
 Expert = tuple[Matrix, ...]
@@ -25,17 +25,21 @@ class Checkpoint(Config):
         self.files = files = source if isinstance(source, Files) else Files(source)
         super().__init__(Settings(files.config, files.path()), files.json)
         self.dialect = Dialect(self.quantization())
-        self.root = next((root for root in _ROOTS if files.names(root + "layers.")), "model.")
+        self.refuse_unsupported()
+        # transformers renames Kimi K2.5's layers when it saves them.
+        places = ((root, root + name) for name in ("layers.", "blocks.") for root in _ROOTS)
+        found = (place for place in places if files.names(place[1]))
+        self.root, self._layers = next(found, ("model.", "model.layers."))
         self.num_layers = self.count_layers()
         self.moe_layers = [layer for layer in range(self.num_layers) if self._is_moe(layer)]
         if not self.moe_layers:
             raise files.error(f"{self.prefix(0)}{self.family.router}.weight", "is missing")
 
     def prefix(self, layer: int) -> str:
-        return f"{self.root}layers.{layer}.{self.family.block}."
+        return f"{self._layers}{layer}.{self.family.block}".removesuffix(".") + "."
 
     def _is_moe(self, layer: int) -> bool:
-        parts = (self.family.router + ".", "experts.", *self.family.stacked)
+        parts = (self.family.router + ".", self.family.experts + ".", *self.family.stacked)
         return any(self.files.names(self.prefix(layer) + part) for part in parts)
 
     def matrix(self, prefix: str, rows: int, columns: int, has_bias: bool = False) -> Matrix:
@@ -58,8 +62,25 @@ class StoredBlock:
         self.prefix = checkpoint.prefix(layer)
         self._family = checkpoint.family
         self._files = checkpoint.files
-        self._stacked = bool(self._files.names(self.prefix + self._family.stacked[1]))
+        self._stacked = bool(self._files.names(self.prefix + self._family.stacked[-1]))
+        self._is_hashed = checkpoint.is_hashed(layer)
+        self._shared_projections = self._family.shared_projections or self._family.projections
         self._refuse_leftovers()
+
+    def _vectors(self) -> list[str]:
+        """The names of the tensors that belong to no projection."""
+        family = self._family
+        choice = family.hash_table if self._is_hashed else family.selection_bias
+        return [*filter(None, (choice, family.expert_scale)), *self.checkpoint.norms.values()]
+
+    def names(self) -> list[str]:
+        """Of all its tensors."""
+        family = self._family
+        if family.block:
+            return self._files.names(self.prefix)
+        parts = (family.router, family.experts, family.shared, *self._vectors())
+        modules = sorted({part.partition(".")[0] for part in parts if part})
+        return [name for module in modules for name in self._files.names(f"{self.prefix}{module}.")]
 
     def _refuse_leftovers(self) -> None:
         """Each projection's reader looks at what is left under its own prefix."""
@@ -68,37 +89,43 @@ class StoredBlock:
         if checkpoint.has_latent and family.latent:
             linears += family.latent
         if checkpoint.shared_width():
-            linears += [f"{family.shared}.{name}" for name in family.projections]
+            linears += [f"{family.shared}.{name}" for name in self._shared_projections]
         if not self._stacked:
-            experts = range(checkpoint.num_experts)
-            linears += [f"experts.{e}.{name}" for e in experts for name in family.projections]
-        known = set(linears)
-        for name in self._files.names(self.prefix):
+            experts = (f"{family.experts}.{index}" for index in range(checkpoint.num_experts))
+            linears += [f"{expert}.{name}" for expert in experts for name in family.projections]
+        known, vectors = set(linears), self._vectors()
+        for name in self.names():
             rest = name[len(self.prefix) :]
             if not (
                 rest.rpartition(".")[0] in known
-                or rest == family.selection_bias
+                or rest in vectors
                 or (self._stacked and rest.startswith(family.stacked))
             ):
                 why = f"a {checkpoint.model_type} block has no such tensor"
-                number = re.match(r"experts\.(\d+)\.", rest)
+                number = re.match(rf"{family.experts}\.(\d+)\.", rest)
                 if number and int(number[1]) >= checkpoint.num_experts:
                     why = f"the config has {checkpoint.num_experts} experts"
                 raise self._files.error(name, f"is left over: {why}")
 
-    def _separate(self, prefix: str, hidden: int, width: int, has_bias: bool) -> Expert:
-        *first, down = (f"{self.prefix}{prefix}.{name}" for name in self._family.projections)
+    def _separate(
+        self, prefix: str, projections: tuple[str, ...], hidden: int, width: int, has_bias: bool
+    ) -> Expert:
+        *first, down = (f"{self.prefix}{prefix}.{name}" for name in projections)
         read = partial(self.checkpoint.matrix, has_bias=has_bias)
         return (*(read(name, width, hidden) for name in first), read(down, hidden, width))
 
     def expert(self, index: int) -> Expert:
         hidden, width = self.checkpoint.routed_hidden, self.checkpoint.intermediate
+        family = self._family
         if not self._stacked:
-            return self._separate(f"experts.{index}", hidden, width, self._family.biases)
-        names = [self.prefix + name for name in self._family.stacked]
+            prefix = f"{family.experts}.{index}"
+            return self._separate(prefix, family.projections, hidden, width, family.biases)
+        names = [self.prefix + name for name in family.stacked]
+        is_fused = len(names) < len(family.projections)
+        w1_shape = (2 * width if is_fused else width, hidden)
         # Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell which when H = I or 2I.
         last_sizes = [self._files.tensor(name).shape[-1:] for name in names if name in self._files]
-        w1, down = (
+        *w1, down = (
             self.checkpoint.dialect.read(
                 Stored(
                     self._files,
@@ -110,25 +137,31 @@ class StoredBlock:
                 ),
                 self._family.biases,
             )
-            for name, shape in zip(names, [(2 * width, hidden), (hidden, width)], strict=True)
+            for name, shape in [
+                *((name, w1_shape) for name in names[:-1]),
+                (names[-1], (hidden, width)),
+            ]
         )
+        if not is_fused:
+            return (*w1, down)
         rows = range(2 * width)
         halves = (
             (rows[::2], rows[1::2]) if self._family.interleaved else (rows[:width], rows[width:])
         )
-        return (w1.cut(rows=halves[0]), w1.cut(rows=halves[1]), down)
+        return (w1[0].cut(rows=halves[0]), w1[0].cut(rows=halves[1]), down)
 
     def expert_name(self, index: int) -> str:
         """The file and the first tensor of an expert, for the start of a message."""
-        part = self._family.stacked[0] if self._stacked else f"experts.{index}."
+        part = self._family.stacked[0] if self._stacked else f"{self._family.experts}.{index}."
         return self._files.where(self._files.names(self.prefix + part)[0])
 
     def shared_expert(self) -> Expert | None:
         width = self.checkpoint.shared_width()
         if not width:
             return None
+        checkpoint, prefix = self.checkpoint, str(self._family.shared)
         return self._separate(
-            str(self._family.shared), self.checkpoint.hidden, width, self.checkpoint.dense_biases
+            prefix, self._shared_projections, checkpoint.hidden, width, checkpoint.dense_biases
         )
 
     def shared_gate(self) -> Matrix | None:
@@ -146,22 +179,49 @@ class StoredBlock:
         read = partial(self.checkpoint.matrix, has_bias=self.checkpoint.dense_biases)
         return read(into, latent, hidden), read(out_of, hidden, latent)
 
-    def _router_matrix(self) -> Matrix:
+    def _take(self, name: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> torch.Tensor:
+        prefix, _, role = (self.prefix + name).rpartition(".")
+        return Stored(self._files, prefix, (0, 0)).take(role, dtypes, *shape)
+
+    def _vector(self, name: str | None, size: int, device: torch.device) -> torch.Tensor | None:
+        if name is None:
+            return None
+        return self._take(name, FLOATS, size).to(device, torch.float32, copy=True)
+
+    def gain(self, place: str, device: torch.device) -> torch.Tensor | None:
+        """Of the norm in one of the places that `Family.norms` lists."""
         checkpoint = self.checkpoint
+        size = checkpoint.routed_hidden if place == "routed_output" else checkpoint.hidden
+        gain = self._vector(checkpoint.norms.get(place), size, device)
+        return gain * size**-0.5 if gain is not None and place == "router_input" else gain
+
+    def expert_scale(self, device: torch.device) -> torch.Tensor | None:
+        return self._vector(self._family.expert_scale, self.checkpoint.num_experts, device)
+
+    def _hash_table(self, top_k: int, device: torch.device) -> torch.Tensor:
+        name, experts = str(self._family.hash_table), self.checkpoint.num_experts
+        vocabulary = self.checkpoint.settings.size("vocab_size")
+        table = self._take(name, (torch.int64, torch.int32), vocabulary, top_k)
+        if len(outside := table[(table < 0) | (table >= experts)]):  # A GPU would skip them.
+            problem = f"names expert {outside[0]}, but the config has {experts} experts"
+            raise self._files.error(self.prefix + name, problem)
+        return table.to(device, torch.int32, copy=True)
+
+    def _router_matrix(self) -> Matrix:
+        checkpoint, router = self.checkpoint, self._family.router
         shape = (checkpoint.num_experts, checkpoint.hidden)
-        stored = Stored(self._files, self.prefix + self._family.router, shape)
-        stored.skip(str(self._family.selection_bias).rpartition(".")[2])
+        stored = Stored(self._files, self.prefix + router, shape)
+        parts = (name.rpartition(".") for name in self._vectors())
+        stored.skip(*(role for module, _, role in parts if module == router))
         return checkpoint.dialect.read(stored, self._family.biases)
 
     def router(self, device: torch.device) -> Router:
-        checkpoint, bias = self.checkpoint, None
-        if self._family.selection_bias:
-            prefix, _, role = (self.prefix + self._family.selection_bias).rpartition(".")
-            stored = Stored(self._files, prefix, (checkpoint.num_experts, 1))
-            bias = stored.take(role, FLOATS, checkpoint.num_experts)
-            bias = bias.to(device, torch.float32, copy=True)
-        matrix, logit_bias = self._router_matrix(), None
+        options, experts = self.checkpoint.routing(), self.checkpoint.num_experts
+        if self._is_hashed:
+            options |= {"method": "hash", "table": self._hash_table(options["top_k"], device)}
+        else:
+            options["bias"] = self._vector(self._family.selection_bias, experts, device)
+        matrix = self._router_matrix()
         if matrix.bias is not None:
-            logit_bias = matrix.bias.to(device, torch.float32, copy=True)
-        weight = matrix.exact(device)
-        return Router(**checkpoint.routing(), bias=bias, weight=weight, logit_bias=logit_bias)
+            options["logit_bias"] = matrix.bias.to(device, torch.float32, copy=True)
+        return Router(**options, weight=matrix.exact(device))

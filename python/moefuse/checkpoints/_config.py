@@ -1,5 +1,6 @@
 """What a model's config says about its MoE blocks. No tensor is needed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,13 @@ import torch
 
 from moefuse._activation import Activation
 from moefuse._arguments import MAX_EXPERTS
-from moefuse.checkpoints._families import ACTIVATIONS, FAMILIES
+from moefuse._router import Router
+from moefuse.checkpoints._families import ACTIVATIONS, FAMILIES, WRAPPERS, Formula
 from moefuse.checkpoints._matrix import FLOATS, dtype_name
 from moefuse.checkpoints._settings import Json, Settings, read_object
 
 _MAX_LAYERS = 4096
+_SIZE_UNIT = 16
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -28,21 +31,61 @@ class Config:
         self.top = top
         self._read_beside = read_beside
         self.text = text = top.section("text_config") or top
-        self.model_type: str = text.choice("model_type", sorted(FAMILIES))
-        self.family = FAMILIES[self.model_type]
-        self.settings = settings = replace(text, values=self.family.defaults | text.values)
+        wrapped = WRAPPERS.get(top.get("model_type", str))
+        self.model_type: str = wrapped or text.choice("model_type", sorted(FAMILIES))
+        self.family = family = FAMILIES[self.model_type]
+        self.settings = settings = replace(text, values=family.defaults | text.values)
+        for key, value in family.fixed.items():
+            settings.choice(key, (None, value))
+        missing = ["text_config"] if wrapped and text is top else []
+        self._require(*missing, *(key for key in family.required if key not in text.values))
 
         named = [each.get(key, str) for each in (text, top) for key in ("dtype", "torch_dtype")]
         dtypes = {dtype_name(dtype): dtype for dtype in FLOATS}
         self.dtype = dtypes.get(next(filter(None, named), ""), torch.bfloat16)
         self.hidden = settings.size("hidden_size")
+        width_key = settings.first("moe_intermediate_size", "intermediate_size")
         self.intermediate = settings.size("moe_intermediate_size", "intermediate_size")
         self.num_experts = settings.size(
-            "num_local_experts", "num_experts", "n_routed_experts", most=MAX_EXPERTS
+            self._key("num_local_experts"), "num_experts", "n_routed_experts", most=MAX_EXPERTS
         )
-        self.has_latent = bool(self.family.latent and settings.get("moe_latent_size", int))
-        self.routed_hidden = settings.size("moe_latent_size") if self.has_latent else self.hidden
-        self.dense_biases = bool(self.family.bias_key and settings.get(self.family.bias_key, bool))
+        latent_key = self._key("moe_latent_size")
+        self.has_latent = bool(family.latent and settings.get(latent_key, int))
+        self.routed_hidden = settings.size(latent_key) if self.has_latent else self.hidden
+        self.dense_biases = bool(family.bias_key and settings.get(family.bias_key, bool))
+        self.norms = {}
+        if family.norm_key is None or (self.has_latent and settings.get(family.norm_key, bool)):
+            self.norms = family.norms
+        self.norm_epsilon = self._number("rms_norm_eps") if self.norms else None
+        # Whether the routed and the shared experts see different tokens, or are not just added.
+        self.is_composed = self.has_latent or bool(self.norms)
+        self._sizes = {
+            "hidden_size": self.hidden,
+            latent_key: self.routed_hidden,
+            width_key: self.intermediate,
+        }
+
+    def _require(self, *missing: str) -> None:
+        if missing:
+            raise ValueError(
+                f"{self.text.file} has no {', '.join(self.text.prefix + key for key in missing)}, "
+                f"which a {self.model_type} block depends on; use the model's complete config"
+            )
+
+    def _key(self, usual: str) -> str:
+        """The spelling of a key that this config uses."""
+        own, values = self.family.spellings.get(usual, usual), self.text.values
+        if None not in (values.get(own), values.get(usual)) and values[own] != values[usual]:
+            raise ValueError(f"{self.text.describe(own)}, but {usual} is {values[usual]!r}")
+        return self.text.first(own, usual)
+
+    def _number(self, key: str) -> float:
+        value = self.settings.get(key, float)
+        if value is None:
+            self._require(key)
+        if not 0 < value < math.inf:
+            raise ValueError(f"{self.settings.describe(key)}, not a positive and finite number")
+        return float(value)
 
     @staticmethod
     def read(path: Path) -> "Config":
@@ -62,43 +105,91 @@ class Config:
             raise ValueError(f"{settings.describe(key)}; at most {_MAX_LAYERS} layers are read")
         return len(kinds) or settings.size("num_hidden_layers", most=_MAX_LAYERS)
 
-    def shared_width(self) -> int:
-        settings, key = self.settings, self.family.shared_width_key
-        if self.family.shared is None or settings.get(key or "n_shared_experts", int) == 0:
-            return 0
-        if key:
-            return settings.size(key)
-        given = settings.get("n_shared_experts", int) is not None
-        count = settings.size("n_shared_experts", most=MAX_EXPERTS) if given else 1
-        return self.intermediate * count
+    def _shared_key(self) -> str:
+        return self._key(self.family.shared_width_key or "n_shared_experts")
 
-    def activation(self) -> Activation:
+    def shared_width(self) -> int:
+        settings, key = self.settings, self._shared_key()
+        if self.family.shared is None or settings.get(key, int) == 0:
+            return 0
+        if self.family.shared_width_key:
+            return settings.size(key)
+        given = settings.get(key, int) is not None
+        return self.intermediate * (settings.size(key, most=MAX_EXPERTS) if given else 1)
+
+    def _of_layer(self, key: str, layer: int) -> Settings:
+        """A layer's entry in a list, as the one value of `key`. It is null if the list is."""
+        entries = self.settings.get(key, list)
+        if entries and layer >= len(entries):
+            raise ValueError(f"{self.settings.describe(key)}, which lacks layer {layer}")
+        return replace(self.settings, values={key: entries[layer] if entries else None})
+
+    def activation(self, layer: int, shared: bool = False) -> Activation:
+        """Of the routed experts, or of the shared one."""
         column = 0 if len(self.family.projections) == 3 else 1
-        known = {name: ours for name, pair in ACTIVATIONS.items() if (ours := pair[column])}
-        name = known[self.settings.choice(self.family.activation_key, known, "silu")]
-        if self.family.swiglu_alpha_beta is None:
-            return Activation(name)
-        alpha, beta = self.family.swiglu_alpha_beta
-        limit = self.settings.get("swiglu_limit", float)
-        return Activation("swiglu", alpha=alpha, beta=beta, limit=limit)
+        known = self.family.formulas or {
+            name: Formula(ours) for name, pair in ACTIVATIONS.items() if (ours := pair[column])
+        }
+        formula = known[self.settings.choice(self.family.activation_key, known, "silu")]
+        alpha, beta = (
+            self._number(each) if isinstance(each, str) else each
+            for each in (formula.alpha, formula.beta)
+        )
+        key, source = formula.limit, self.settings
+        if formula.layer_limits:
+            source = self._of_layer(key := formula.layer_limits[shared], layer)
+            if not source.get(key, float):
+                return Activation("swiglu")
+        limit = source.get(key, float) if key else None
+        if key and limit is not None and not limit > 0:
+            raise ValueError(f"{source.describe(key)}, not a positive number")
+        return Activation(formula.name, alpha, beta, limit)
+
+    def is_hashed(self, layer: int) -> bool:
+        """Whether a table gives the experts of each token id."""
+        if self.family.hash_table is None:
+            return False
+        if self.settings.get(key := "mlp_layer_types", list):
+            return bool(self._of_layer(key, layer).choice(key, ("hash_moe", "moe")) == "hash_moe")
+        count = self.settings.get("num_hash_layers", int)
+        if count is None:
+            self._require("num_hash_layers")
+        return bool(layer < count)
 
     def routing(self) -> dict[str, Any]:
-        """The arguments of the `Router`, less its bias."""
-        settings, method = self.settings, self.family.method
-        renormalize = settings.get("norm_topk_prob", bool, default=False)
-        options = {}
+        """The arguments of the `Router` of a layer that is not hashed, less its tensors."""
+        settings, method, scale_key = self.settings, self.family.method, self.family.scale_key
+        renormalize = settings.get(self._key("norm_topk_prob"), bool, default=False)
+        options = {"scale": settings.get(scale_key, float)} if scale_key else {}
+        if scale_key in self.family.required:
+            options["scale"] = self._number(scale_key)
         if method == "softmax" and renormalize:
             method = "renormalize"
         elif method == "deepseek_v3":
-            settings.choice("scoring_func", (None, "sigmoid"))
-            settings.choice("topk_method", (None, "noaux_tc"))
-            options = {
-                "n_group": settings.get("n_group", int),
-                "topk_group": settings.get("topk_group", int),
-                "scale": settings.get("routed_scaling_factor", float),
-                "renormalize": renormalize,
-            }
-        return {"method": method, "top_k": settings.size("num_experts_per_tok"), **options}
+            options |= {key: settings.get(self._key(key), int) for key in ("n_group", "topk_group")}
+            options["renormalize"] = renormalize
+        top_k = settings.size(self._key("num_experts_per_tok"))
+        return {"method": method, "top_k": top_k, **options}
+
+    def refuse_unsupported(self) -> None:
+        """Raises now what building a block would raise only after reading weights."""
+        for key, size in (self._sizes | {self._shared_key(): self.shared_width()}).items():
+            if size % _SIZE_UNIT:
+                raise ValueError(f"{self.settings.describe(key)}, not a multiple of {_SIZE_UNIT}")
+        routing = self.routing()
+        try:
+            Router(**routing)(torch.zeros(1, self.num_experts, dtype=torch.float32, device="cpu"))
+        except (ValueError, NotImplementedError) as error:
+            usual = ("num_experts_per_tok", "n_group", "topk_group", self.family.scale_key or "")
+            values = self.settings.values
+            given = [f"{key} {values[key]}" for key in map(self._key, usual) if key in values]
+            raise type(error)(
+                f"{self.text.file}: with {self.num_experts} experts and {', '.join(given)}: {error}"
+            ) from None
+        for layer in range(self.count_layers()):
+            self.is_hashed(layer)
+            self.activation(layer)
+            self.activation(layer, shared=True)
 
     def quantization(self) -> Settings:
         """Empty if the model is not quantised."""

@@ -215,7 +215,9 @@ def _shared(workload: Workload, args: argparse.Namespace) -> Shared | None:
             raise ValueError("--shared_intermediate_size needs --block")
         return None
     if workload.latent:
-        raise NotImplementedError(f"--block does not time {workload.name}'s latent projections")
+        raise NotImplementedError(
+            f"--block does not time {workload.name}'s latent projections or norms"
+        )
     if width:
         shared = Shared(width, args.shared_bf16, args.shared_gate)
     if shared is None:

@@ -35,8 +35,8 @@ _UNUSED_TENSORS = re.compile(r".*\.(rotary_emb\.inv_freq|(q|k|v|kv|prob)_(scale|
 class _PairBlock(Block):
     """For the decoder layers that also expect router scores, and discard them."""
 
-    def forward(self, x: torch.Tensor) -> Any:
-        return super().forward(x), None
+    def forward(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> Any:
+        return super().forward(x, input_ids), None
 
 
 def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -> None:
