@@ -175,7 +175,14 @@ def test_gptq_zero_points(tmp_path, format, symmetric, taken):
     assert relative_error(mf.load_block(packed.save(tmp_path / "packed"))(X), expected) < 1e-3
 
 
-REPORTED = ["gptq-zero-point-of-0", "minimax-fp8-fmt", "minimax-rotary-dim", "modelopt-mxfp8"]
+REPORTED = [
+    "gptq-zero-point-of-0",
+    "minimax-fp8-fmt",
+    "minimax-rotary-dim",
+    "modelopt-mxfp8",
+    "mixtral-stacked-resave",
+    "qwen35-stacked",
+]
 
 
 @pytest.mark.parametrize("folder", REPORTED)

@@ -11,8 +11,9 @@ import torch
 from moefuse._quantized import weight_format
 from moefuse._router import Router
 from moefuse._shared_expert import SharedExpert
-from moefuse.checkpoints._checkpoint import Expert, StoredBlock
+from moefuse.checkpoints._checkpoint import StoredBlock
 from moefuse.checkpoints._experts import Experts, Source, cut_width, layout, static_scales
+from moefuse.checkpoints._matrix import Expert
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._stack import count_bytes
 

@@ -9,8 +9,8 @@ from moefuse._activation import Activation
 from moefuse._plain import ROUNDED_IN_FAST_MODE, activate, keep_four_bits
 from moefuse._router import Routes
 from moefuse.checkpoints._block import Block
-from moefuse.checkpoints._checkpoint import Expert, StoredBlock
-from moefuse.checkpoints._matrix import Matrix
+from moefuse.checkpoints._checkpoint import StoredBlock
+from moefuse.checkpoints._matrix import Expert, Matrix
 
 # Tensors that may well be all zeros.
 _MAY_BE_ZERO = re.compile(r".*(bias|qzeros|zero_point|g_idx)")
@@ -91,7 +91,7 @@ def blank_tensors(stored: StoredBlock) -> list[str]:
     INT4 they do not decode to zeros.
     """
     files, found = stored.checkpoint.files, []
-    stacks = tuple(stored.prefix + name for name in stored.checkpoint.family.stacked)
+    stacks = tuple(stored.prefix + name for name in stored.routed.stacks)
     for name in stored.names():
         if _MAY_BE_ZERO.fullmatch(name):
             continue

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,15 +10,14 @@ import torch
 from moefuse._router import Router
 from moefuse.checkpoints._config import Config
 from moefuse.checkpoints._dialects import Dialect
+from moefuse.checkpoints._families import Family
 from moefuse.checkpoints._files import Files
-from moefuse.checkpoints._matrix import FLOATS, Matrix, Stored
+from moefuse.checkpoints._matrix import FLOATS, Expert, Matrix, Stored
 from moefuse.checkpoints._settings import Settings
+from moefuse.checkpoints._stored_experts import StoredExperts
 
 # The prefix of the decoder's tensors. Multimodal models add the first two.
 _ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.", "")
-
-# Gate, up and down; or up and down.
-Expert = tuple[Matrix, ...]
 
 
 class Checkpoint(Config):
@@ -31,9 +31,20 @@ class Checkpoint(Config):
         found = (place for place in places if files.names(place[1]))
         self.root, self._layers = next(found, ("model.", "model.layers."))
         self.num_layers = self.count_layers()
+        self.family = self._family_as_stored()
         self.moe_layers = [layer for layer in range(self.num_layers) if self._is_moe(layer)]
         if not self.moe_layers:
             raise files.error(f"{self.prefix(0)}{self.family.router}.weight", "is missing")
+
+    def _family_as_stored(self) -> Family:
+        """With transformers' own names, if it re-saved the model with those."""
+        family = self.family
+        resaved = replace(family, block=family.module or family.block, **family.resaved)
+        for each in (family, resaved):
+            router = f"{each.block}.{each.router}.weight".lstrip(".")
+            if any(f"{self._layers}{i}.{router}" in self.files for i in range(self.num_layers)):
+                return each
+        return family
 
     def prefix(self, layer: int) -> str:
         return f"{self._layers}{layer}.{self.family.block}".removesuffix(".") + "."
@@ -62,7 +73,20 @@ class StoredBlock:
         self.prefix = checkpoint.prefix(layer)
         self._family = checkpoint.family
         self._files = checkpoint.files
-        self._stacked = bool(self._files.names(self.prefix + self._family.stacked[-1]))
+        self.routed = StoredExperts(
+            self._files,
+            checkpoint.dialect,
+            self.prefix,
+            count=checkpoint.num_experts,
+            hidden=checkpoint.routed_hidden,
+            width=checkpoint.intermediate,
+            module=self._family.experts,
+            projections=self._family.projections,
+            stacks=self._family.stacked,
+            interleaved=self._family.interleaved,
+            biases=self._family.biases,
+        )
+        self.expert, self.expert_name = self.routed.expert, self.routed.name
         self._is_hashed = checkpoint.is_hashed(layer)
         self._shared_projections = self._family.shared_projections or self._family.projections
         self._refuse_leftovers()
@@ -90,79 +114,26 @@ class StoredBlock:
             linears += family.latent
         if checkpoint.shared_width():
             linears += [f"{family.shared}.{name}" for name in self._shared_projections]
-        if not self._stacked:
-            experts = (f"{family.experts}.{index}" for index in range(checkpoint.num_experts))
-            linears += [f"{expert}.{name}" for expert in experts for name in family.projections]
         known, vectors = set(linears), self._vectors()
         for name in self.names():
             rest = name[len(self.prefix) :]
-            if not (
-                rest.rpartition(".")[0] in known
-                or rest in vectors
-                or (self._stacked and rest.startswith(family.stacked))
-            ):
+            if not (rest.rpartition(".")[0] in known or rest in vectors or self.routed.owns(rest)):
                 why = f"a {checkpoint.model_type} block has no such tensor"
                 number = re.match(rf"{family.experts}\.(\d+)\.", rest)
                 if number and int(number[1]) >= checkpoint.num_experts:
                     why = f"the config has {checkpoint.num_experts} experts"
                 raise self._files.error(name, f"is left over: {why}")
 
-    def _separate(
-        self, prefix: str, projections: tuple[str, ...], hidden: int, width: int, has_bias: bool
-    ) -> Expert:
-        *first, down = (f"{self.prefix}{prefix}.{name}" for name in projections)
-        read = partial(self.checkpoint.matrix, has_bias=has_bias)
-        return (*(read(name, width, hidden) for name in first), read(down, hidden, width))
-
-    def expert(self, index: int) -> Expert:
-        hidden, width = self.checkpoint.routed_hidden, self.checkpoint.intermediate
-        family = self._family
-        if not self._stacked:
-            prefix = f"{family.experts}.{index}"
-            return self._separate(prefix, family.projections, hidden, width, family.biases)
-        names = [self.prefix + name for name in family.stacked]
-        is_fused = len(names) < len(family.projections)
-        w1_shape = (2 * width if is_fused else width, hidden)
-        # Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell which when H = I or 2I.
-        last_sizes = [self._files.tensor(name).shape[-1:] for name in names if name in self._files]
-        *w1, down = (
-            self.checkpoint.dialect.read(
-                Stored(
-                    self._files,
-                    name,
-                    shape,
-                    expert=index,
-                    experts=self.checkpoint.num_experts,
-                    transposed=last_sizes == [(2 * width,), (hidden,)],
-                ),
-                self._family.biases,
-            )
-            for name, shape in [
-                *((name, w1_shape) for name in names[:-1]),
-                (names[-1], (hidden, width)),
-            ]
-        )
-        if not is_fused:
-            return (*w1, down)
-        rows = range(2 * width)
-        halves = (
-            (rows[::2], rows[1::2]) if self._family.interleaved else (rows[:width], rows[width:])
-        )
-        return (w1[0].cut(rows=halves[0]), w1[0].cut(rows=halves[1]), down)
-
-    def expert_name(self, index: int) -> str:
-        """The file and the first tensor of an expert, for the start of a message."""
-        part = self._family.stacked[0] if self._stacked else f"{self._family.experts}.{index}."
-        return self._files.where(self._files.names(self.prefix + part)[0])
-
     def shared_expert(self) -> Expert | None:
-        width = self.checkpoint.shared_width()
+        hidden, width = self.checkpoint.hidden, self.checkpoint.shared_width()
         if not width:
             return None
-        checkpoint, prefix = self.checkpoint, str(self._family.shared)
-        return self._separate(
-            prefix, self._shared_projections, checkpoint.hidden, width, checkpoint.dense_biases
-        )
+        prefix = f"{self.prefix}{self._family.shared}."
+        *first, down = (prefix + name for name in self._shared_projections)
+        read = partial(self.checkpoint.matrix, has_bias=self.checkpoint.dense_biases)
+        if len(self._shared_projections) < len(self._family.projections):  # Gate and up in one.
+            return (*read(first[0], 2 * width, hidden).halves(), read(down, hidden, width))
+        return (*(read(name, width, hidden) for name in first), read(down, hidden, width))
 
     def shared_gate(self) -> Matrix | None:
         name = self._family.shared_gate

@@ -27,6 +27,8 @@ class Family:
 
     block: str = "mlp"  # Empty if the parts lie in the layer itself.
     module: str | None = None  # What transformers calls the block, if not `block`.
+    # The other fields that differ where transformers re-saved the model with its own names.
+    resaved: Json = field(default_factory=dict)
     router: str = "gate"
     experts: str = "experts"  # Followed by an expert's number.
     # Gate, up and down of one expert. Without gating there is no gate.
@@ -96,6 +98,7 @@ _DEEPSEEK = replace(
 _DEEPSEEK_V4 = Family(
     block="ffn",
     module="mlp",
+    resaved={"selection_bias": _GLM.selection_bias, "shared_projections": _GATED},
     projections=_NUMBERED,
     method="sqrt_softplus",
     selection_bias="gate.bias",
@@ -111,6 +114,7 @@ _DEEPSEEK_V4 = Family(
 _GRANITE = Family(
     block="block_sparse_moe",
     router="router.layer",
+    resaved={"router": "router"},
     stacked=("input_linear", "output_linear"),
     method="renormalize",
 )
@@ -128,6 +132,10 @@ FAMILIES = {
         shared="shared_experts",
         shared_projections=_GATED,
         shared_width_key="shared_intermediate_size",
+        resaved={
+            "selection_bias": _GLM.selection_bias,
+            "shared_projections": ("gate_up_proj", "down_proj"),
+        },
         required=("routed_scaling_factor", "swiglu_alpha", "swiglu_limit"),
         fixed=_MINIMAX.fixed | _ALWAYS_NORMALIZED,
     ),
@@ -171,6 +179,12 @@ FAMILIES = {
     "step3p5": Family(
         block="",
         module="mlp",
+        resaved={
+            "router": "gate",
+            "experts": "experts",
+            "selection_bias": _GLM.selection_bias,
+            "shared": "shared_experts",
+        },
         router="moe.gate",
         experts="moe.experts",
         stacked=("moe.gate_proj", "moe.up_proj", "moe.down_proj"),

@@ -188,6 +188,12 @@ class Matrix:
             bias=None if self.bias is None else self.bias[as_slice(down)],
         )
 
+    def halves(self, interleaved: bool = False) -> tuple["Matrix", "Matrix"]:
+        """Gate and up, of a matrix that holds both."""
+        rows, width = range(self.shape[0]), self.shape[0] // 2
+        gate, up = (rows[::2], rows[1::2]) if interleaved else (rows[:width], rows[width:])
+        return self.cut(rows=gate), self.cut(rows=up)
+
     def quantized(self, format: str, group_size: int | None, device: torch.device) -> "Matrix":
         made = quantize(self.data().to(device).contiguous()[None], format, group_size=group_size)
         scale = None if made.scale is None else made.scale[0]

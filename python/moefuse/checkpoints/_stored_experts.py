@@ -90,9 +90,7 @@ class StoredExperts:
         if self._has_scales_by_half(both):
             gate, up = (self._read(stored(w1, (width, hidden), half=half)) for half in (0, 1))
         else:
-            matrix, rows = self._read(both), range(2 * width)
-            halves = (rows[::2], rows[1::2]) if self._interleaved else (rows[:width], rows[width:])
-            gate, up = (matrix.cut(rows=half) for half in halves)
+            gate, up = self._read(both).halves(self._interleaved)
         return gate, up, self._read(stored(w2, (hidden, width)))
 
     def _has_scales_by_half(self, both: Stored) -> bool:
