@@ -145,13 +145,13 @@ def test_shuffled_groups_that_the_config_does_not_mention(draft, tmp_path):
     refused(NotImplementedError, source.save(tmp_path), name, "act-order")
 
 
-@pytest.mark.parametrize(("expert", "cause"), [(0, "the same format"), (1, "one format")])
-def test_formats_that_cannot_share_a_layer(draft, tmp_path, expert, cause):
+@pytest.mark.parametrize("expert", [0, 1])
+def test_gate_and_up_in_different_formats(draft, tmp_path, expert):
     source = draft()
     prefix = f"model.layers.0.mlp.experts.{expert}."
     source.tensors = {k: v for k, v in source.tensors.items() if f"{prefix}up_proj" not in k}
     source.tensors[f"{prefix}up_proj.weight"] = torch.ones(160, 128)
-    refused(NotImplementedError, source.save(tmp_path), prefix, "bf16", "nvfp4", cause)
+    refused(NotImplementedError, source.save(tmp_path), prefix, "bf16", "nvfp4", "same format")
 
 
 def test_missing_and_cut_off_shards(draft, tmp_path):

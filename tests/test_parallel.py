@@ -76,6 +76,7 @@ def run_rank(rank, samples, scratch):
             *(samples.path(name) for name in TWINNED),
             scratch / "latent",
             scratch / "two",
+            scratch / "mixed",
         ]:
             compare_block(path, group)
         for format in ("nvfp4", "fp8_block"):
@@ -102,6 +103,13 @@ def test_two_and_three_ranks_equal_one(samples, tmp_path):
         moe_shared_expert_intermediate_size=32,
         mlp_bias=True,
     ).save_pretrained(tmp_path / "latent")
+    # One expert among the INT4 ones is not quantised.
+    mixed = samples.draft("qwen2moe-ct-int4-asym")
+    for name in [name for name in mixed.tensors if re.search(r"experts\.1\..*weight_shape", name)]:
+        prefix, shape = name.removesuffix("_shape"), mixed.tensors[name].tolist()
+        mixed.tensors = {k: v for k, v in mixed.tensors.items() if not k.startswith(prefix)}
+        mixed.tensors[prefix] = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / 8
+    mixed.save(tmp_path / "mixed")
     for rank, held in enumerate(["01", "2", "3"]):
         samples.draft("qwen3moe-awq").save(
             tmp_path / f"rank{rank}",

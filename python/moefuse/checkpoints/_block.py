@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moefuse._arguments import require_type
+from moefuse._layer import MoE
 from moefuse._native import from_device, parse_device, to_device
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
@@ -63,7 +64,8 @@ class Block(torch.nn.Module):
         self.device = device
         self.router = router
         self._layer = layer = routed.layer if routed else None
-        self._whole = layer if parallel.scheme is None and not apart else None
+        is_one_call = parallel.scheme is None and not apart
+        self._whole = layer if is_one_call and isinstance(layer, MoE) else None
         self.experts = layer
         if layer and not (apart or builder.shared_is_alike) and stored.checkpoint.shared_width():
             self.experts = layer._without_shared()

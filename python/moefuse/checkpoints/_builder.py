@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,7 +11,14 @@ from moefuse._quantized import weight_format
 from moefuse._router import Router
 from moefuse._shared_expert import SharedExpert
 from moefuse.checkpoints._checkpoint import StoredBlock
-from moefuse.checkpoints._experts import Experts, Source, cut_width, layout, static_scales
+from moefuse.checkpoints._experts import (
+    Experts,
+    Source,
+    cut_width,
+    group_by_layout,
+    layout,
+    static_scales,
+)
 from moefuse.checkpoints._matrix import Expert
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._stack import count_bytes
@@ -42,11 +48,15 @@ class Builder:
         self._local = options.parallel.experts.of(checkpoint.num_experts)
         self._shared_activation = checkpoint.activation(stored.layer, shared=True)
         self._shared = stored.shared_expert()
-        self._sample = stored.expert(self._local[0] if self._local else 0)
-        if options.quantize and any(matrix.format != "bf16" for matrix in self._sample):
+        # Experts in different formats go into different layers.
+        self._groups = group_by_layout(self._local, stored.expert)
+        samples = [stored.expert(group[0]) for group in self._groups or [[0]]]
+        self._sample = samples[0]
+        formats = [each.format for sample in samples for each in sample if each.format != "bf16"]
+        if options.quantize and formats:
             raise ValueError(
-                f"quantize is {options.quantize!r}, but the experts of {checkpoint.files.source} "
-                f"are already {self._sample[-1].format}; leave it out to run them as they are"
+                f"quantize is {options.quantize!r}, but experts of {checkpoint.files.source} "
+                f"are already {formats[-1]}; leave it out to run them as they are"
             )
         self._format = weight_format(options.quantize or self._sample[0].format)
         # A shared expert like the routed ones counts as one of them: it has their static scales,
@@ -54,6 +64,7 @@ class Builder:
         self.shared_is_alike = (
             self._shared is not None
             and options.parallel.scheme is None
+            and len(self._groups) == 1
             and not (options.quantize or checkpoint.family.shared_gate or checkpoint.is_composed)
             and layout(self._shared) == layout(self._sample)
         )
@@ -70,21 +81,22 @@ class Builder:
             )
         return {"act_format": act_format, **scales}
 
-    @cached_property
-    def _routed_activations(self) -> dict[str, Any]:
+    def _activations_like(self, sample: Expert) -> dict[str, Any]:
         """Static scales come from the experts of all ranks, so that every rank rounds alike."""
         routed = map(self._stored.expert, range(self._stored.checkpoint.num_experts))
-        everyone = chain(routed, [self._shared] if self._shared and self.shared_is_alike else [])
-        return self._activations(self._format, self._options.act_format, everyone, self._sample)
+        alike = (expert for expert in routed if layout(expert) == layout(sample))
+        everyone = chain(alike, [self._shared] if self._shared and self.shared_is_alike else [])
+        format = weight_format(self._options.quantize or sample[0].format)
+        return self._activations(format, self._options.act_format, everyone, sample)
 
     def _read_routed(self, index: int) -> Expert | None:
-        expert = self._stored.expert(self._local[index])
+        expert = self._stored.expert(index)
         if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
             size = self._options.group_size
             try:
                 expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
             except ValueError as error:
-                name = self._stored.expert_name(self._local[index])
+                name = self._stored.expert_name(index)
                 raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
         return cut_width(expert, self._options.parallel.routed_width)
 
@@ -96,7 +108,7 @@ class Builder:
         if shared[0].format != self._format and act_format != "bf16":
             act_format = "auto"
         activations = (
-            self._routed_activations
+            self._activations_like(self._sample)
             if self.shared_is_alike
             else self._activations(shared[0].format, act_format, [shared], shared)
         )
@@ -116,11 +128,22 @@ class Builder:
 
     def routed(self, router: Router, with_shared: bool) -> Experts | None:
         """None if this rank holds no routed expert."""
-        checkpoint, activations = self._stored.checkpoint, self._routed_activations
+        parts: list[Experts] = []
+        held = []
+        for group in self._groups:
+            if built := self._build(group, router, with_shared and not parts):
+                parts.append(built)
+                held.append(group)
+        return Experts.join(parts, held) if parts else None
+
+    def _build(self, group: list[int], router: Router, with_shared: bool) -> Experts | None:
+        """One layer, of the experts whose ids are `group`."""
+        checkpoint = self._stored.checkpoint
+        activations = self._activations_like(self._stored.expert(group[0]))
         source = Source.open(
-            len(self._local),
-            self._read_routed,
-            lambda index: self._stored.expert_name(self._local[index]),
+            len(group),
+            lambda row: self._read_routed(group[row]),
+            lambda row: self._stored.expert_name(group[row]),
             self._device,
         )
         if source is None:
@@ -133,14 +156,18 @@ class Builder:
                 **weights, gate_weight=gate, activation=self._shared_activation, **own_activations
             )
             shared_bytes = count_bytes(weights)
+        place: dict[str, Any] = {"expert_offset": group[0]}
+        if len(self._groups) > 1:
+            rows = {index: row for row, index in enumerate(group)}
+            place = {"expert_map": [rows.get(index, -1) for index in range(checkpoint.num_experts)]}
         built = source.build(
             router=router,
             shared=shared,
             num_experts=checkpoint.num_experts,
-            expert_offset=self._local.start,
             weight_on_input=checkpoint.family.weight_on_input,
             activation=checkpoint.activation(self._stored.layer),
             allow_requantize=self._options.allow_requantize,
+            **place,
             **activations,
         )
         return replace(built, nbytes=built.nbytes + shared_bytes)

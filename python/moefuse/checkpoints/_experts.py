@@ -1,14 +1,15 @@
 """Builds a layer from stored experts, or from one rank's part of them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from moefuse._layer import MoE
 from moefuse.checkpoints._matrix import Expert, Matrix, dtype_name
+from moefuse.checkpoints._mixed import MixedMoE
 from moefuse.checkpoints._stack import count_bytes, stack
 
 _WIDTH_UNIT = 16
@@ -32,13 +33,30 @@ WHOLE = Share()
 
 @dataclass(frozen=True)
 class Experts:
-    layer: MoE
-    formats: tuple[str, str]  # Of W1 and W2.
+    layer: MoE | MixedMoE
+    formats: tuple[str, str]  # Of W1 and W2. Where the experts have several, "+" joins them.
     nbytes: int
 
+    @classmethod
+    def join(cls, parts: Sequence["Experts"], held: Sequence[Sequence[int]]) -> "Experts":
+        """Of the `parts` that `Source.build` gave. `held` has the ids of each one's experts."""
+        if len(parts) == 1:
+            return parts[0]
+        w1, w2 = ("+".join(dict.fromkeys(part.formats[i] for part in parts)) for i in (0, 1))
+        layer = MixedMoE([cast(MoE, part.layer) for part in parts], held)
+        return cls(layer, (w1, w2), sum(part.nbytes for part in parts))
 
-def layout(expert: Expert) -> list[object]:
-    return [matrix.layout() for matrix in expert]
+
+def layout(expert: Expert) -> tuple[object, ...]:
+    return tuple(matrix.layout() for matrix in expert)
+
+
+def group_by_layout(ids: Iterable[int], read: Callable[[int], Expert]) -> list[list[int]]:
+    """The experts that can share a layer. No codes are read."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for index in ids:
+        groups.setdefault(layout(read(index)), []).append(index)
+    return list(groups.values())
 
 
 def _describe(matrix: Matrix) -> str:
@@ -128,7 +146,7 @@ class Source:
                 raise NotImplementedError(
                     f"{self._name(index)}: this expert is {', '.join(map(_describe, expert))}, "
                     f"but the first is {', '.join(map(_describe, first))}; "
-                    "a block's experts must have one format"
+                    "a layer's experts must have one format"
                 )
             yield expert
 
