@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Tactic(NamedTuple):
     """The choices that change a call's speed and leave its meaning alone."""
 
-    kernel: str  # "host", "mma" or "wgmma"
+    kernel: str  # "host", "gemv", "mma" or "wgmma"
     tile_tokens: int  # Most rows of one expert in a tile or task.
     gemm1_split: int = 1  # Warps that share one dot product.
     gemm2_split: int = 1

@@ -93,8 +93,8 @@ struct SharedPass {
   SharedRows results;  // A back end that finalizes need not write them.
   std::byte* workspace = nullptr;
 
-  // The same as a pass of its own back end.
-  [[nodiscard]] Pass pass(const Pass& layer) const;
+  // The same as a pass of its own back end, with that one's default tactic unless one is given.
+  [[nodiscard]] Pass pass(const Pass& layer, const Tactic* tactic = nullptr) const;
 };
 
 // One slice of a call: at least one token, and fewer than 2^31 pairs.
@@ -158,10 +158,10 @@ class Backend {
   virtual void run(const Pass& pass) const = 0;
 };
 
-inline Pass SharedPass::pass(const Pass& layer) const {
+inline Pass SharedPass::pass(const Pass& layer, const Tactic* tactic) const {
   return {.x = layer.x,
           .routes = {.num_experts = 1, .shared_experts = 1},
-          .tactic = backend->default_tactic({layer.x.rows, 0}),
+          .tactic = tactic != nullptr ? *tactic : backend->default_tactic({layer.x.rows, 0}),
           .out = results.rows,
           .finalize = false,
           .workspace = workspace,

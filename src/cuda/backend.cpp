@@ -124,10 +124,9 @@ class GpuBackend final : public Backend {
     Chain chain = chain_of(pass, chained_);
     if (pass.shared.backend == nullptr) return run_chain(chain, {});
     const auto& shared = static_cast<const GpuBackend&>(*pass.shared.backend);
-    Pass own = pass.shared.pass(pass);
     const PassShape shape{pass.x.rows, pass.routes.top_k};
     if (planner_.family_of(pass.tactic).takes_shared(shape, pass.tactic, shared.problem_)) {
-      own.tactic = pass.tactic;
+      const Pass own = pass.shared.pass(pass, &pass.tactic);
       Chain beside = shared.chain_of(own, chained_);
       return run_chain(chain, {.gate = pass.shared.gate, .shared = &beside});
     }
@@ -140,6 +139,7 @@ class GpuBackend final : public Backend {
       share = std::clamp(effort / (effort + problem_.effort(shape)), 0.08, 0.9);
     }
     const SideStream& side = SideStream::of(pass.stream, spec_.device.index);
+    Pass own = pass.shared.pass(pass);
     own.stream = side.fork();
     Chain beside = shared.chain_of(own, chained_ && share == 0);
     shared.run_chain(beside, {.gate = pass.shared.gate, .gpu_share = share == 0 ? 1 : share});

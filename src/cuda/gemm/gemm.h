@@ -1,4 +1,4 @@
-// One grouped GEMM, as both kernels take it. For every local pair:
+// One grouped GEMM, as every kernel takes it. For every local pair:
 //
 //   output[pair] = activation(weights[expert] * input[row of the pair] * scales + bias)
 //
@@ -98,9 +98,9 @@ struct GemmInput {
   const float* block_scales = nullptr;  // Fp8BlockRows: [rows, depth blocks].
   const float* row_scales = nullptr;    // [rows], or null.
   const float* tensor_scale = nullptr;  // One value, or null.
-  bool unquantized = false;  // BF16 for FP8 weights, which the mma.sync kernel quantises itself.
-  bool weighted = false;     // The routing weight multiplies the row.
-  bool sorted = false;       // Rows and scales are in the sort's order. Only for the wgmma kernel.
+  bool unquantized = false;             // BF16 for FP8 weights, which the kernel quantises itself.
+  bool weighted = false;                // The routing weight multiplies the row.
+  bool sorted = false;  // Rows and scales are in the sort's order. Only for the wgmma kernel.
 };
 
 // [pairs, features]. Only the wgmma kernel writes FP8, or in the sort's order.

@@ -125,10 +125,9 @@ struct Inbox {
 
 #if __CUDA_ARCH__ >= 900
   __device__ __forceinline__ void open() {
-    if (threadIdx.x == 0) {
-      wgmma::init_barrier(shared_address(&barrier), 1);
-      wgmma::arrive_expecting(shared_address(&barrier), sizeof(totals));
-    }
+    if (threadIdx.x == 0) wgmma::init_barrier(shared_address(&barrier), 1);
+    __syncwarp();  // To racecheck, the whole warp has written it.
+    if (threadIdx.x == 0) wgmma::arrive_expecting(shared_address(&barrier), sizeof(totals));
     __syncwarp();
     // A plain arrival would be a fence on all of memory.
     asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::

@@ -138,6 +138,17 @@ TEST(GpuPlanner, OneTokenSplitsLongDotProductsToFillTheGpu) {
   EXPECT_EQ(tactic, (Tactic{Kernel::kMma, 1, 8, 1}));
 }
 
+TEST(GpuPlanner, GemvTakesOneTokenOfSmallExpertsThatAreAllHere) {
+  const Layer small{PolicyId::kFp8BlockRows, 7168, 256, 256};
+  EXPECT_EQ(small.planner(kH100, true).choose({1, 8}), (Tactic{Kernel::kGemv, 1, 1, 2}));
+  EXPECT_EQ(small.planner(kH100, true).choose({2, 8}).kernel, Kernel::kMma);
+  Planned rank = small.planner(kH100, true);
+  rank.problem.spec.routed_experts = 32;
+  EXPECT_EQ(rank.choose({1, 8}).kernel, Kernel::kMma);
+  const Layer large{PolicyId::kFp8Rows, 4096, 14336, 8};
+  EXPECT_EQ(large.planner(kH100, true).choose({1, 2}).kernel, Kernel::kMma);
+}
+
 TEST(GpuPlanner, TheKernelFollowsTheLoadOfAnExpertAndNotTheBatch) {
   const auto kernel = [](int experts, int top_k) {
     return Layer{PolicyId::kBf16Rows, 4096, 2048, experts}

@@ -17,28 +17,17 @@ class GemvFamily final : public Family {
 
   [[nodiscard]] Kernel kernel() const override { return Kernel::kGemv; }
 
-  // It saves a microsecond or two of latency, and much more if it can take a shared expert, but
-  // streams a little slower than mma.sync's longer pieces of rows.
+  // It saves latency, but streams a little slower than mma.sync, and is cut up for all of a token's
+  // slots, whereas a rank with some of the experts has few.
   [[nodiscard]] double cost(const PassShape& shape) const override {
     constexpr double kMostBytes = 128 << 20;
-    if (!fits(shape, choose(shape), nullptr)) return INFINITY;
-    return problem_.effort(shape) <= kMostBytes ? 0.9 : 1.1;
+    const bool suits = problem_.spec.routed_experts >= problem_.spec.num_experts &&
+                       fits(shape, choose(shape), nullptr) && problem_.effort(shape) <= kMostBytes;
+    return suits ? 0.9 : INFINITY;
   }
 
-  // The least cluster with which the busiest block has the least to do.
   [[nodiscard]] Tactic choose(const PassShape& shape) const override {
-    Tactic best{kernel(), 1};
-    double least = INFINITY;
-    for (int cluster = 1; cluster <= kMaxCluster; cluster *= 2) {
-      const int clusters = std::max(1, problem_.limits.multiprocessors / cluster);
-      const double local_slots = problem_.expected_tiles({1, shape.top_k}, 1);
-      const double items = ceil_div(problem_.gemms[1].units(), clusters) *
-                           std::ceil(local_slots / cluster) * (1 + 0.08 * cluster);
-      if (items >= least) continue;
-      least = items;
-      best.gemm2_split = cluster;
-    }
-    return best;
+    return {kernel(), 1, 1, std::min(slots(shape), kMaxCluster)};
   }
 
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape,

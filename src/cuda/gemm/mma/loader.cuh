@@ -103,7 +103,7 @@ class Loader {
     if (waiting_ == 0) {
       rows_ = 0;
       weight_bytes_left_ = 0;
-      depth_ = gemm_.input.row_bytes;
+      depth_ = gemm_.input.row_bytes + kStepBytes<Policy>;  // Past the end in every lane.
       return;
     }
     entry_ = __ffs(waiting_) - 1;
