@@ -4,6 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def relative_error(actual, expected):
@@ -14,6 +15,18 @@ def relative_error(actual, expected):
 def error_limit(folder, device):
     """A GPU with FP8 tensor cores quantises the activations of FP8 weights."""
     return 0.07 if "fp8" in folder and device.type == "cuda" else 0.015
+
+
+class Operators(TorchDispatchMode):
+    """Records the namespace of each operator that torch dispatches."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator.namespace)
+        return operator(*args, **(kwargs or {}))
 
 
 class Draft:

@@ -18,8 +18,8 @@ COMMON = {
     "hidden_size": HIDDEN,
     "vocab_size": VOCABULARY,
     "num_hidden_layers": LAYERS,
-    "intermediate_size": 96,
-    "moe_intermediate_size": 48,
+    "intermediate_size": 112,
+    "moe_intermediate_size": 96,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "head_dim": 32,
@@ -92,7 +92,7 @@ RELEASES = {
         "minimax_m3_vl_text",
         {"num_local_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 1.75}
         | {"hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 1.0}
-        | {"intermediate_size": 48, "shared_intermediate_size": 80, "dense_intermediate_size": 96}
+        | {"intermediate_size": 96, "shared_intermediate_size": 32, "dense_intermediate_size": 48}
         | {"moe_intermediate_size": None, "moe_layer_freq": [0, 1], "rotary_dim": 16},
         "minimax_m3_vl",
         layers=(1,),
@@ -162,6 +162,7 @@ def stock_model(name, folder):
     kind = transformers.AutoModelForCausalLM
     if release.wrapper:
         kind = transformers.AutoModelForImageTextToText
+        settings["projector_hidden_size"] = settings["merged_hidden_size"] = 32
         settings["vision_config"] = None if name == "gemma-4" else dict(VISION)
     config = transformers.AutoConfig.for_model(**settings)
     model = kind.from_config(config, dtype=torch.float32, experts_implementation="eager")
@@ -182,9 +183,10 @@ def stock_model(name, folder):
     return Model(Draft(makers_config(name), Draft.read(folder).tensors), compute, model)
 
 
-def kimi_k3():
+def kimi_k3(**changes):
     config = makers_config("kimi-k3")
     text = config["text_config"]
+    text |= changes
     experts, latent = text["num_experts"], text["routed_expert_hidden_size"]
     width = text["moe_intermediate_size"]
     shapes = {

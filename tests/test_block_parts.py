@@ -2,23 +2,12 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moefuse as mf
-from checkpoint_tools import relative_error
+from checkpoint_tools import Operators, relative_error
 from samples import SAMPLES
 
 LATENT = "nemotronh-latent-modelopt-w4a16"
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.append(operator.namespace)
-        return operator(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("folder", [name for name in SAMPLES if name != LATENT])

@@ -10,6 +10,7 @@ import moefuse as mf
 from layers import FORMATS
 from moefuse._plain import ACT_FORMATS
 from moefuse._quantized import CODE_BITS, weight_format
+from moefuse.checkpoints._families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 
@@ -53,6 +54,31 @@ def test_the_support_table_is_the_librarys():
     for format in formats:
         cells = ", ".join(f"`{each}`" for each in ACT_FORMATS if mf.is_supported(format, each))
         assert f"\n| `{format}` | {cells} |\n" in read("docs/api.md")
+
+
+def test_the_table_of_families_is_the_librarys():
+    table = read("docs/checkpoints.md").partition("## Families\n\n")[2].partition("\n\n")[0]
+    listed = []
+    for line in table.splitlines()[2:]:
+        names, _, routing, shared, parts, keys = map(str.strip, line.split("|")[1:-1])
+        names, routing, keys = (re.findall(r"`(\w+)`", cell) for cell in (names, routing, keys))
+        listed += names
+        for family in map(FAMILIES.get, names):
+            also = ["renormalize"] * (family.method == "softmax") + ["hash"] * bool(
+                family.hash_table
+            )
+            assert routing == [family.method, *also] and keys == list(family.required), line
+            said = [shared.startswith(("Yes", "With")), "gate" in shared]
+            said += [word in parts.lower() for word in ("latent", "norms", "scale")]
+            has = (
+                family.shared,
+                family.shared_gate,
+                family.latent,
+                family.norms,
+                family.expert_scale,
+            )
+            assert said == list(map(bool, has)), line
+    assert sorted(listed) == sorted(FAMILIES)
 
 
 def test_every_argument_and_member_of_the_layer_is_described():

@@ -14,6 +14,7 @@ from checkpoint_tools import (
     random_model,
     relative_error,
 )
+from families import build_model, kimi_k3
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
@@ -26,13 +27,15 @@ SCHEMES = ["expert", "expert_all_to_all", "tensor"]
 LIMIT = 5e-4
 # Back ends keep an expert's result in BF16, so its slices round apart: about 2.4e-3 from the whole.
 SLICED_LIMIT = 5e-3
+WITH_PARTS = ["deepseek-v4", "gemma-4", "kimi-k3", "step-3.7"]
 
 
 def compare_block(path, group, **options):
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     whole = mf.load_block(path, **options)
     x = torch.randn(11, whole.hidden_size, generator=torch.Generator().manual_seed(0))
-    expected = whole(x)
+    ids = torch.arange(11)  # For hash routing.
+    expected = whole(x, ids)
     for scheme in SCHEMES:
         block = mf.load_block(path, parallel=scheme, group=group, **options)
         assert block.nbytes < whole.nbytes or scheme == "tensor", (path, scheme)
@@ -43,11 +46,14 @@ def compare_block(path, group, **options):
         if scheme == "expert_all_to_all":
             parts = [slice(rank, None, ranks), slice(11 if rank == ranks - 1 else 0)]
         for part in parts:
-            y = block(x[part])
+            y = block(x[part], ids[part])
             assert y.shape == x[part].shape
             assert not len(y) or relative_error(y, expected[part]) < limit, (path, scheme)
-        assert relative_error(block(x.bfloat16()), whole(x.bfloat16())) < 0.01, (path, scheme)
-        assert block(x[:0]).shape == x[:0].shape
+        assert relative_error(block(x.bfloat16(), ids), whole(x.bfloat16(), ids)) < 0.01, (
+            path,
+            scheme,
+        )
+        assert block(x[:0], ids[:0]).shape == x[:0].shape
 
 
 def compare_model(path, ids):
@@ -82,6 +88,8 @@ def run_rank(rank, samples, scratch):
         for format in ("nvfp4", "fp8_block"):
             compare_block(samples.path("granitemoe-bf16"), group, quantize=format)
         compare_block(samples.path("mixtral-modelopt-fp8"), group, act_format="fp8_tensor")
+    for name in [*WITH_PARTS, "narrow"]:
+        compare_block(scratch / name, None)
     compare_model(samples.path("gptoss-mxfp4"), samples.expected("gptoss-mxfp4")["input_ids"])
 
     # Of four experts, the ranks hold 0 and 1, 2, and 3. Each has only those experts' files.
@@ -110,6 +118,10 @@ def test_two_and_three_ranks_equal_one(samples, tmp_path):
         mixed.tensors = {k: v for k, v in mixed.tensors.items() if not k.startswith(prefix)}
         mixed.tensors[prefix] = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / 8
     mixed.save(tmp_path / "mixed")
+    for name in WITH_PARTS:
+        build_model(name, tmp_path / "stock" / name).draft.save(tmp_path / name)
+    # The third rank has no part of its shared expert, nor of the routed ones' width.
+    kimi_k3(moe_intermediate_size=16).draft.save(tmp_path / "narrow")
     for rank, held in enumerate(["01", "2", "3"]):
         samples.draft("qwen3moe-awq").save(
             tmp_path / f"rank{rank}",

@@ -44,9 +44,10 @@ class ModelConfig:
     def format(self) -> tuple[str, int | None]:
         """The weight format that the config declares, and the group size if that is int4."""
         top, settings = self._config.top, self._config.quantization()
-        if settings and top.get("expert_dtype", str) == "fp4":
-            return "mxfp4", None
         format, group_size = declared_format(settings)
+        key = self._config.family.format_key
+        if key and format == "fp8_block" and not settings.get(key, str):
+            raise ValueError(f"{top.file} has no {key} to name its experts' format; give --format")
         if format is None:
             raise ValueError(
                 f"{top.file} names no one weight format for its experts; give --format"

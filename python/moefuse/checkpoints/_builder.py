@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from moefuse._quantized import weight_format
+from moefuse._arguments import require_type
+from moefuse._layer import is_supported
+from moefuse._quantized import bytes_per_element, weight_format
 from moefuse._router import Router
 from moefuse._shared_expert import SharedExpert
 from moefuse.checkpoints._checkpoint import StoredBlock
@@ -35,6 +37,14 @@ class Options:
     def __post_init__(self) -> None:
         if self.group_size is not None and self.quantize is None:
             raise ValueError(f"group_size is {self.group_size}, but it needs quantize='int4'")
+        # Each raises for a name that it does not know, which is better done before any download.
+        is_supported("bf16", self.act_format)
+        if self.quantize is not None:
+            require_type("quantize", self.quantize, str)
+            try:
+                bytes_per_element(self.quantize, 128, group_size=self.group_size)
+            except ValueError as error:
+                raise ValueError(f"quantize is {self.quantize!r}: {error}") from None
 
 
 class Builder:

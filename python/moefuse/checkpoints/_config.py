@@ -38,7 +38,7 @@ class Config:
         for key, value in family.fixed.items():
             settings.choice(key, (None, value))
         missing = ["text_config"] if wrapped and text is top else []
-        self._require(*missing, *(key for key in family.required if key not in text.values))
+        self.refuse_missing(*missing, *(key for key in family.required if key not in text.values))
 
         named = [each.get(key, str) for each in (text, top) for key in ("dtype", "torch_dtype")]
         dtypes = {dtype_name(dtype): dtype for dtype in FLOATS}
@@ -65,10 +65,10 @@ class Config:
             width_key: self.intermediate,
         }
 
-    def _require(self, *missing: str) -> None:
-        if missing:
+    def refuse_missing(self, *keys: str) -> None:
+        if keys:
             raise ValueError(
-                f"{self.text.file} has no {', '.join(self.text.prefix + key for key in missing)}, "
+                f"{self.text.file} has no {', '.join(self.text.prefix + key for key in keys)}, "
                 f"which a {self.model_type} block depends on; use the model's complete config"
             )
 
@@ -82,7 +82,7 @@ class Config:
     def _number(self, key: str) -> float:
         value = self.settings.get(key, float)
         if value is None:
-            self._require(key)
+            self.refuse_missing(key)
         if not 0 < value < math.inf:
             raise ValueError(f"{self.settings.describe(key)}, not a positive and finite number")
         return float(value)
@@ -153,7 +153,7 @@ class Config:
             return bool(self._of_layer(key, layer).choice(key, ("hash_moe", "moe")) == "hash_moe")
         count = self.settings.get("num_hash_layers", int)
         if count is None:
-            self._require("num_hash_layers")
+            self.refuse_missing("num_hash_layers")
         return bool(layer < count)
 
     def routing(self) -> dict[str, Any]:
@@ -196,10 +196,13 @@ class Config:
         for config in (self.top, self.text):
             if settings := config.section("quantization_config"):
                 method = "modelopt" if "quant_algo" in settings.values else "unnamed"
-                return replace(settings, values={"quant_method": method} | settings.values)
+                values = {"quant_method": method}
+                if (key := self.family.format_key) and self.text.get(key, str):
+                    values[key] = self.text.values[key]
+                return replace(settings, values=values | settings.values)
         for name, method in _SIDE_FILES.items():
-            if values := self._read_beside(name):
-                whole = Settings(values, self.top.file.with_name(name))
+            if found := self._read_beside(name):
+                whole = Settings(found, self.top.file.with_name(name))
                 settings = whole.section("quantization") or whole
                 return replace(settings, values={"quant_method": method} | settings.values)
         return Settings({}, self.top.file)

@@ -59,6 +59,8 @@ class Family:
     norms: dict[str, str] = field(default_factory=dict)
     norm_key: str | None = None  # Says whether the norms are there.
 
+    format_key: str | None = None  # Beside quantization_config, for the routed experts alone.
+
     returns_pair: bool = False  # transformers' decoder layer unpacks two results from the block.
     model_type: str | None = None  # What transformers calls the model, if not the config's name.
     defaults: Json = field(default_factory=dict)  # transformers' values for keys that are absent.
@@ -107,6 +109,7 @@ _DEEPSEEK_V4 = Family(
     formulas={"silu": Formula("swiglu", limit="swiglu_limit")},
     shared="shared_experts",
     bias_key="mlp_bias",
+    format_key="expert_dtype",
     model_type="deepseek_v4",
     required=("routed_scaling_factor", "swiglu_limit"),
     fixed={"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", **_ALWAYS_NORMALIZED},
@@ -137,7 +140,7 @@ FAMILIES = {
             "shared_projections": ("gate_up_proj", "down_proj"),
         },
         required=("routed_scaling_factor", "swiglu_alpha", "swiglu_limit"),
-        fixed=_MINIMAX.fixed | _ALWAYS_NORMALIZED,
+        fixed=_MINIMAX.fixed | _ALWAYS_NORMALIZED | {"swiglu_beta": 1.0},
     ),
     "qwen2_moe": _QWEN2,
     "qwen3_moe": Family(),

@@ -68,6 +68,9 @@ class Parts(Module):
         scale = stored.expert_scale(device)
         self.expert_scale = None if scale is None else Buffer(scale)
 
+    def __repr__(self) -> str:
+        return f"Parts({', '.join(name for name, steps in self._modules.items() if steps)})"
+
     def scaled(self, routes: Routes) -> Routes:
         if self.expert_scale is None:
             return routes
