@@ -67,6 +67,11 @@ def mxfp8(shape, size, role="weight_scale"):
     return values, stored | {role: (powers + 127).to(torch.uint8)}
 
 
+def mxfp4_for_fp8(shape, size):
+    values, stored = mxfp4(shape, size)
+    return values, stored | {"input_scale": input_amax(()) / 448}
+
+
 def v4_fp4(shape, size):
     values, stored = mxfp4(shape, size)
     codes, scale = stored["weight"].view(torch.int8), stored["weight_scale"].view(E8M0)
@@ -294,6 +299,7 @@ DIALECTS = {
     "quark-fp8-block": Dialect(
         quark_fp8("per_block", block_size=[128, 128]), partial(fp8, block=(128, 128)), "fp8_block"
     ),
+    "quark-mxfp4-fp8": Dialect(quark(QUARK_MX | {"dtype": "fp4"}), mxfp4_for_fp8, "mxfp4"),
     "quark-mxfp8": Dialect(quark_fp8(**QUARK_MX), mxfp8, "mxfp8"),
     "quark-nvfp4": Dialect(
         quark(QUARK_NVFP4), renamed(modelopt_nvfp4, input_scale="input_scale_2"), "nvfp4"

@@ -1,5 +1,6 @@
 """A checkpoint that cannot be read correctly is refused, with the file and the cause named."""
 
+import copy
 import json
 import re
 
@@ -7,9 +8,13 @@ import pytest
 import torch
 
 import moefuse as mf
+from checkpoint_tools import Draft
+from dialects import DIALECTS
+from formula_block import FormulaBlock
 from samples import SAMPLES
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
+QUARK = "global_quant_config.weight"
 WEIGHTS = "config_groups.group_0.weights"
 
 
@@ -26,34 +31,82 @@ def refused(kind, path, *words, **options):
 
 
 @pytest.mark.parametrize(
-    ("folder", "key", "value", "cause"),
+    ("dialect", "key", "value", "cause"),
     [
-        ("qwen3moe-awq", "quant_method", "bitsandbytes", "'bitsandbytes'"),
-        ("qwen3moe-awq", "version", "gemv", "'gemv'"),
-        ("mixtral-gptq", "bits", 8, "bits is 8"),
-        ("mixtral-gptq", "desc_act", True, "act-order"),
-        ("mixtral-gptq", "rotation", "hadamard", "rotated"),
-        ("mixtral-gptq", "checkpoint_format", "marlin", "'marlin'"),
-        ("mixtral-gptq", "dynamic", {"+:.*w2": {"bits": 8}}, "bits of +:.*w2 is 8"),
-        ("kimik2-ct-int4-g32", f"{WEIGHTS}.actorder", "group", "act-order"),
-        ("kimik2-ct-int4-g32", f"{WEIGHTS}.num_bits", 8, "'int8'"),
-        ("kimik2-ct-int4-g32", "transform_config", {"config_groups": {"R1": {}}}, "rotated"),
-        ("kimik2-ct-int4-g32", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24"),
-        ("qwen3moe-ct-fp8-block", f"{WEIGHTS}.block_structure", [64, 64], "[64, 64]"),
-        ("deepseekv3-fp8-block", "weight_block_size", [1, 32], "[1, 32]"),
-        ("mixtral-modelopt-fp8", "quant_algo", "INT8_PB_WO", "INT8_PB_WO"),
-        ("deepseekv3-quark-mxfp4", "global_quant_config.weight.dtype", "mx", "'mx'"),
-        ("deepseekv3-quark-mxfp4", "algo_config", [{"name": "rotation"}], "rotated"),
+        ("awq", "quant_method", "bitsandbytes", "'bitsandbytes'"),
+        ("awq", "version", "gemv", "'gemv'"),
+        ("awq", "group_size", 16, "multiples of 32"),
+        ("gptq", "bits", 8, "bits is 8"),
+        ("gptq", "group_size", 0, "multiples of 32"),
+        ("gptq", "desc_act", True, "act-order"),
+        ("gptq", "rotation", "hadamard", "rotated"),
+        ("gptq", "checkpoint_format", "marlin", "'marlin'"),
+        ("gptq", "is_marlin_format", True, "Marlin"),
+        ("gptq", "pack_dtype", "int16", "'int16'"),
+        ("gptq", "adapter", {"name": "lora", "rank": 8}, "another file"),
+        ("gptq", "dynamic.+:w2.bits", 8, "bits of +:w2 is 8"),
+        ("gptq", "dynamic.+:w2.desc_act", True, "act-order"),
+        ("ct-int4-g32", f"{WEIGHTS}.actorder", "group", "act-order"),
+        ("ct-int4-g32", f"{WEIGHTS}.num_bits", 8, "'int8'"),
+        ("ct-int4-g32", f"{WEIGHTS}.group_size", 48, "multiples of 32"),
+        ("ct-int4-g32", f"{WEIGHTS}.strategy", "tensor", "'tensor'"),
+        ("ct-int4-g32", "format", "naive-quantized", "unpacked"),
+        ("ct-int4-g32", "transform_config", {"config_groups": {"R1": {}}}, "rotated"),
+        ("ct-int4-g32", "sparsity_config.format", "sparse-24-bitmask", "sparse-24"),
+        ("ct-fp8-block", f"{WEIGHTS}.block_structure", [64, 64], "[64, 64]"),
+        ("ct-fp8-channel", f"{WEIGHTS}.symmetric", False, "zero points"),
+        ("ct-mxfp8", f"{WEIGHTS}.group_size", 128, "supported: 32"),
+        ("ct-nvfp4", f"{WEIGHTS}.group_size", 64, "supported: 16"),
+        ("fp8-block", "weight_block_size", [1, 32], "[1, 32]"),
+        ("fp8-block", "fmt", "e5m2", "'e5m2'"),
+        ("fp8-block", "scale_fmt", "e4m3", "'ue8m0'"),
+        ("fp8-block", "activation_scheme", "rotated", "'dynamic'"),
+        ("v4-fp4", "expert_dtype", "int4", "'fp4'"),
+        ("v4-nvfp4", "quantized_layers.head.quant_algo", "INT8_PB_WO", "INT8_PB_WO"),
+        ("v4-nvfp4", "weight_scale_encoding", "csf", "compressed scales"),
+        ("m3-mxfp8", "weight_block_size", [128, 128], "[1, 32]"),
+        ("m3-nvfp4", "moe_quant_algo", "MXFP6", "'NVFP4'"),
+        ("m3-nvfp4", "moe_quant_format", "marlin", "'marlin'"),
+        ("modelopt-fp8", "quant_algo", "INT8_PB_WO", "INT8_PB_WO"),
+        ("modelopt-nvfp4", "group_size", 32, "supported: 16"),
+        ("modelopt-nvfp4", "weight_scale_encoding", "csf", "compressed scales"),
+        ("modelopt-nvfp4", "quantized_layers.a.weight_scale_encoding", "csf", "compressed scales"),
+        ("quark-mxfp4", f"{QUARK}.dtype", "mx", "'mx'"),
+        ("quark-mxfp4", f"{QUARK}.scale_format", "e5m3", "'e5m3'"),
+        ("quark-mxfp4", "algo_config", [{"name": "rotation"}], "rotated"),
+        ("quark-mxfp4", "export.weight_format", "fake_quantized", "'real_quantized'"),
+        ("quark-mxfp4", "global_quant_config.bias", {"dtype": "int8"}, "biases"),
+        ("quark-mxfp4", "layer_quant_config.*attn*.weight.dtype", "int8", "'int8'"),
+        ("quark-nvfp4", QUARK, [{"dtype": "fp8_e4m3"}, {"dtype": "int4"}], "NVFP4's"),
+        ("quark-fp8-channel", f"{QUARK}.ch_axis", 1, "supported: 0"),
+        ("quark-fp8-block", f"{QUARK}.block_size", [64, 64], "[128, 128]"),
+        ("quark-int4", f"{QUARK}.qscheme", "per_channel", "'per_group'"),
+        ("quark-uint4", f"{QUARK}.zero_point_type", "float32", "'int32'"),
+        ("quark-int4", "export.pack_method", "shuffle", "'reorder'"),
+        ("auto-round", "bits", 2, "supported: 4"),
+        ("auto-round", "data_type", "mx_int", "'mx_int'"),
+        ("auto-round", "packing_format", "auto_round:mlx", "'auto_round:mlx'"),
+        ("auto-round", "extra_config.lm_head.bits", 8, "lm_head.bits is 8"),
+        ("auto-round", "rotation_config", {"block_size": 32}, "rotated"),
+        ("auto-round-mxfp4", "group_size", 16, "supported: 32"),
     ],
 )
-def test_unsupported_settings(draft, tmp_path, folder, key, value, cause):
-    source = draft(folder)
-    settings = source.config["quantization_config"]
+def test_unsupported_settings_are_refused_from_the_config_alone(
+    tmp_path, dialect, key, value, cause
+):
+    config = FormulaBlock(copy.deepcopy(DIALECTS[dialect].settings), ["bf16"] * 2).draft.config
+    settings = config["quantization_config"]
     *parents, last = key.split(".")
     for parent in parents:
-        settings = settings[parent]
+        settings = settings.setdefault(parent, {})
     settings[last] = value
-    refused(NotImplementedError, source.save(tmp_path), "config.json", cause)
+    refused(NotImplementedError, Draft(config, {}).save(tmp_path), "config.json", last, cause)
+
+
+def test_an_unsupported_setting_beside_a_side_files_section(draft, tmp_path):
+    source = draft("nemotronh-modelopt-nvfp4")
+    source.side_files["hf_quant_config.json"]["weight_scale_encoding"] = "csf"
+    refused(NotImplementedError, source.save(tmp_path), "hf_quant_config", "weight_scale_encoding")
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,15 @@ DIALECTS = {
         "global_quant_config": MXFP4,
         "layer_quant_config": {"a": MXFP4},
     },
+    "mxfp8": {"weight_block_size": [1, 32], "moe_quant_algo": "NVFP4", "group_size": 16},
+    "auto-round": {
+        "bits": 4,
+        "group_size": 64,
+        "sym": True,
+        "data_type": "int",
+        "packing_format": "auto_round",
+        "extra_config": {"a": {"bits": 4, "sym": False}},
+    },
     "awq": {"bits": 4, "version": "GEMM", "group_size": 64},
     "gptq": {
         "bits": 4,

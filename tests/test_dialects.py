@@ -1,15 +1,17 @@
 """Every dialect decodes to the values that were written, and the docs list them all."""
 
+import copy
 import re
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
-import torch
 
 import moefuse as mf
+from checkpoint_tools import Draft, relative_error
 from dialects import DIALECTS
-from formula_block import BLOCK, FormulaBlock
+from families import build_model, random_tokens
+from formula_block import BLOCK, FormulaBlock, write_projection
 from moefuse.checkpoints import _dialects
 from moefuse.checkpoints._settings import Settings, read_object
 
@@ -52,11 +54,52 @@ def test_static_activation_scales_under_other_names(tmp_path, name, limit):
     assert 0.015 < written.worst_error(block) < limit
 
 
-def test_quarks_symmetric_weights_with_zero_points(tmp_path):
-    draft, name = one_dialect("quark-int4").draft, f"{BLOCK}.experts.1.up_proj.weight_zero_point"
-    draft.tensors[name] = torch.ones_like(draft.tensors[name])
-    with pytest.raises(ValueError, match=f"{name} is not zero"):
+@pytest.mark.parametrize(
+    ("name", "other", "cause"),
+    [("quark-int4", "quark-uint4", "is not zero"), ("quark-uint4", "quark-int4", "is zero")],
+)
+def test_quarks_codes_with_another_sign_than_the_configs(tmp_path, name, other, cause):
+    draft = FormulaBlock(DIALECTS[name].settings, [name, other]).draft
+    with pytest.raises(ValueError, match=f"experts.1.gate_proj.weight_zero_point {cause}"):
         mf.load_block(draft.save(tmp_path))
+
+
+# The dialects of a release's routed experts, and of its shared ones.
+AS_RELEASED = [
+    ("deepseek-v4", "v4-fp4", "v4-fp8-ue8m0"),
+    ("deepseek-v4", "v4-fp8", "v4-fp8"),
+    ("deepseek-v4", "v4-nvfp4", "v4-fp8-ue8m0"),
+    ("kimi-k3", "ct-mxfp4", "bf16"),
+    ("minimax-m3", "m3-mxfp8", "m3-mxfp8"),
+    ("minimax-m3", "m3-nvfp4", "m3-mxfp8"),
+    ("glm-5", "modelopt-nvfp4", "modelopt-nvfp4"),
+]
+
+
+def in_whole_groups(size):
+    return -(-size // 32) * 32
+
+
+@pytest.mark.parametrize(("name", "routed", "shared"), AS_RELEASED)
+def test_a_release_in_its_dialect(tmp_path, device, name, routed, shared):
+    """Against the same block with the values that the codes stand for."""
+    plain = build_model(name, tmp_path / "stock").draft
+    text = plain.config.get("text_config", plain.config)
+    for key in [key for key in text if key.endswith("intermediate_size")]:
+        text[key] = in_whole_groups(text[key])
+    draft, (x, ids) = Draft(copy.deepcopy(plain.config), dict(plain.tensors)), random_tokens()
+    text = draft.config.get("text_config", draft.config)
+    text["quantization_config"] = dict(DIALECTS[routed].settings)
+    if "expert_dtype" in text["quantization_config"]:
+        text["expert_dtype"] = text["quantization_config"].pop("expert_dtype")
+    for key in [key for key in plain.tensors if "experts." in key]:
+        shape = list(map(in_whole_groups, draft.tensors.pop(key).shape))
+        plain.tensors[key], stored = write_projection(shared if "shared" in key else routed, shape)
+        draft.tensors |= {key.removesuffix("weight") + role: each for role, each in stored.items()}
+    expected = mf.load_block(plain.save(tmp_path / "plain"))(x, ids)
+    block = mf.load_block(draft.save(tmp_path / "packed"), device=device, act_format="bf16")
+    assert block.formats == (DIALECTS[routed].runs_as,) * 2
+    assert relative_error(block(x.to(device), ids.to(device)).cpu(), expected) < 0.01
 
 
 @pytest.mark.parametrize("name", DIALECTS)

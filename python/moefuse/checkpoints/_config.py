@@ -204,5 +204,5 @@ class Config:
             if found := self._read_beside(name):
                 whole = Settings(found, self.top.file.with_name(name))
                 settings = whole.section("quantization") or whole
-                return replace(settings, values={"quant_method": method} | settings.values)
+                return replace(settings, values={"quant_method": method} | found | settings.values)
         return Settings({}, self.top.file)

@@ -59,6 +59,7 @@ _AUTO_ROUND_TYPES = {
     "nv_fp4": {4: "nvfp4"},
 }
 _AUTO_ROUND_PACKINGS = {
+    "auto": "gptq",
     "auto_round:auto_gptq": "gptq",
     "auto_round:gptq": "gptq",
     "auto_round": "gptq_v2",
@@ -161,7 +162,7 @@ def _compressed_tensors(settings: Settings) -> Reader:
         weights.choice("block_structure", (None, _FP8_BLOCKS))
         kind, symmetric = _number_kind(weights), weights.get("symmetric", bool, default=True)
         if kind == "int4":
-            owner.choice("format", ("pack-quantized", "mixed-precision"))
+            _refuse_if(packing == "naive-quantized", owner, "format", "unpacked integers")
             weights.choice("strategy", (None, "group", "channel"))
             sizes.add(size := _int4_group_size(weights, -1))
             symmetric_sizes |= {size} if symmetric else set()
@@ -174,18 +175,17 @@ def _compressed_tensors(settings: Settings) -> Reader:
         _refuse_if(not symmetric, weights, "symmetric", "floats with zero points")
         if kind == "float4":
             weights.choice("group_size", (None, 16, 32))
-            _check_fixed_group(weights, _FP4_PACKINGS.get(packing))
         elif weights.choice("strategy", _FP8_STRATEGIES) == "group":
             _check_fixed_group(weights, "mxfp8")
     return partial(_read_compressed, sizes=sizes, symmetric_sizes=symmetric_sizes)
 
 
 def _modelopt(settings: Settings) -> Reader:
-    mixed = settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "MIXED_PRECISION"))
+    named = settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "MIXED_PRECISION"))
     layers = settings.sections("quantized_layers")
     for scheme in (settings, *layers):
         _refuse_key(scheme, "weight_scale_encoding", "compressed scales", str)
-    for scheme in layers if mixed == "MIXED_PRECISION" else (settings, *layers):
+    for scheme in layers if named == "MIXED_PRECISION" else (settings, *layers):
         algorithm = scheme.choice("quant_algo", _MODELOPT_ALGORITHMS)
         _check_fixed_group(scheme, _MODELOPT_ALGORITHMS[algorithm])
     return _floats.read
@@ -301,9 +301,7 @@ def _auto_round(settings: Settings) -> Reader:
     for key in ("rotation_config", "spinquant_config"):
         _refuse_key(settings, key, "rotated weights", dict, list, str)
     key = settings.first("packing_format", "backend")  # The second is the older name.
-    default = "auto_round:auto_gptq"
-    named = default if settings.get(key, str) == "auto" else None
-    packing = _AUTO_ROUND_PACKINGS[named or settings.choice(key, _AUTO_ROUND_PACKINGS, default)]
+    packing = _AUTO_ROUND_PACKINGS[settings.choice(key, _AUTO_ROUND_PACKINGS, "auto")]
     sizes, symmetric_sizes, symmetric = set(), set(), set()
     for scheme in (settings, *(each.over(settings) for each in settings.sections("extra_config"))):
         format = _auto_round_format(scheme)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from moefuse._layer import MoE
-from moefuse.checkpoints._matrix import Expert, Matrix, dtype_name
+from moefuse.checkpoints._matrix import Expert, describe, require_one_w1_format
 from moefuse.checkpoints._mixed import MixedMoE
 from moefuse.checkpoints._stack import count_bytes, stack
 
@@ -57,15 +57,6 @@ def group_by_layout(ids: Iterable[int], read: Callable[[int], Expert]) -> list[l
     for index in ids:
         groups.setdefault(layout(read(index)), []).append(index)
     return list(groups.values())
-
-
-def _describe(matrix: Matrix) -> str:
-    details = [f"groups of {matrix.block[1]}"] if matrix.format == "int4" else []
-    if matrix.format == "int4" and matrix.scale is not None:
-        details.append(f"{dtype_name(matrix.scale.dtype)} scales")
-    details += ["zero points"] * (matrix.zero_point is not None)
-    details += ["bias"] * (matrix.bias is not None)
-    return matrix.format + (f" ({', '.join(details)})" if details else "")
 
 
 def cut_width(expert: Expert, share: Share) -> Expert | None:
@@ -117,11 +108,7 @@ class Source:
         name: Callable[[int], str],
         device: torch.device,
     ) -> None:
-        if len({_describe(matrix) for matrix in first[:-1]}) > 1:
-            raise NotImplementedError(
-                f"{name(0)}: gate is {_describe(first[0])} and up is {_describe(first[1])}; "
-                "they must have the same format"
-            )
+        require_one_w1_format(first, name(0))
         self._first, self._count, self._read, self._name = first, count, read, name
         self._device = device
         self._zero_points = _needed_zero_points(self._experts())
@@ -144,8 +131,8 @@ class Source:
             expert = (self._read(index) or ()) if index else first
             if layout(expert) != layout(first):
                 raise NotImplementedError(
-                    f"{self._name(index)}: this expert is {', '.join(map(_describe, expert))}, "
-                    f"but the first is {', '.join(map(_describe, first))}; "
+                    f"{self._name(index)}: this expert is {', '.join(map(describe, expert))}, "
+                    f"but the first is {', '.join(map(describe, first))}; "
                     "a layer's experts must have one format"
                 )
             yield expert

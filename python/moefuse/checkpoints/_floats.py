@@ -25,6 +25,7 @@ def _input_scale(stored: Stored) -> float | None:
 
 def _mx(stored: Stored, format: str, data: torch.Tensor, role: str) -> Matrix:
     scale = stored.take(role, _E8M0, stored.shape[0], stored.groups(32))
+    stored.skip("input_scale")  # Of FP8 activations, which these formats run without.
     return Matrix.of(format, data, scale=scale.view(torch.uint8), block=(1, 32))
 
 

@@ -148,6 +148,8 @@ def read_quark(
     role, zeros = "weight_zero_point", None
     if not (signed and symmetric):
         zeros = unpack(stored.take(role, _WORDS, groups, outputs // 8)).T
+        if not zeros.any():  # No weight could be negative.
+            raise stored.error(role, "is zero, but the config says that the codes have no sign")
     elif role in stored and stored.take(role, _WORDS, groups, outputs // 8).any():
         raise stored.error(role, "is not zero, but the config says that the weights are symmetric")
     return _matrix(stored, codes, stored.take("weight_scale", FLOATS, groups, outputs).T, zeros)

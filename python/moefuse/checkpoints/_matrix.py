@@ -239,5 +239,22 @@ class Matrix:
 Expert = tuple[Matrix, ...]
 
 
+def describe(matrix: Matrix) -> str:
+    details = [f"groups of {matrix.block[1]}"] if matrix.format == "int4" else []
+    if matrix.format == "int4" and matrix.scale is not None:
+        details.append(f"{dtype_name(matrix.scale.dtype)} scales")
+    details += ["zero points"] * (matrix.zero_point is not None)
+    details += ["bias"] * (matrix.bias is not None)
+    return matrix.format + (f" ({', '.join(details)})" if details else "")
+
+
+def require_one_w1_format(expert: Expert, name: str) -> None:
+    if len({describe(matrix) for matrix in expert[:-1]}) > 1:
+        raise NotImplementedError(
+            f"{name}: gate is {describe(expert[0])} and up is {describe(expert[1])}; "
+            "they must have the same format"
+        )
+
+
 def as_slice(part: range) -> slice:
     return slice(part.start, part.stop, part.step)

@@ -7,7 +7,7 @@ from functools import partial
 from moefuse.checkpoints._dialects import Dialect
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._floats import FP8_BLOCK
-from moefuse.checkpoints._matrix import Expert, Stored
+from moefuse.checkpoints._matrix import Expert, Stored, require_one_w1_format
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # As transformers holds and re-saves every family's experts, by the number of their projections.
@@ -73,10 +73,12 @@ class StoredExperts:
         shapes = [(width, hidden)] * (len(self._projections) - 1) + [(hidden, width)]
         names = self.stacks or [f"{self._module}.{index}.{name}" for name in self._projections]
         stored = partial(Stored, files, expert=index if self.stacks else None, experts=self._count)
-        return tuple(
+        expert = tuple(
             self._read(stored(self._prefix + name, shape))
             for name, shape in zip(names, shapes, strict=True)
         )
+        require_one_w1_format(expert, self.name(index))
+        return expert
 
     def _fused(self, index: int) -> Expert:
         """From one stack of gate and up, and one of down."""
