@@ -47,6 +47,7 @@ class Stored:
         names = files.names(prefix + "." if expert is None else prefix)
         self._names = {name[len(prefix) + 1 :] or "weight": name for name in names}
         self._unread = set(self._names)
+        self._views: dict[str, torch.Tensor] = {}  # Making one is most of a reader's work.
 
     def __contains__(self, role: str) -> bool:
         return role in self._names
@@ -65,6 +66,11 @@ class Stored:
         return NotImplementedError(f"{self.files.where(self.name(role))} {problem}")
 
     def peek(self, role: str) -> torch.Tensor:
+        if role not in self._views:
+            self._views[role] = self._view(role)
+        return self._views[role]
+
+    def _view(self, role: str) -> torch.Tensor:
         tensor = self.files.tensor(self.name(role))
         if self._expert is None or tensor.numel() == 1:  # One number may serve every expert.
             return tensor
