@@ -240,6 +240,11 @@ class MoE {
   // UnsupportedError if packing did not keep them. Waits for `stream`.
   void unpack_experts(int first_row, const Weights& out, Stream stream = nullptr) const;
 
+  // expert_layout(), load_weights() and unpack_experts() for the SharedExpert, as a stack of one.
+  [[nodiscard]] Weights shared_layout() const;
+  void load_shared(const Weights& weights, Stream stream = nullptr);
+  void unpack_shared(const Weights& out, Stream stream = nullptr) const;
+
   // The candidates for a call's first pass, the cost model's choice first.
   [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens,
                                             std::optional<int> top_k = {}) const;

@@ -113,6 +113,7 @@ class MoE:
         self._note_gradients(w1, w2, w1_bias, w2_bias)
         self._activation = activation
         self._router = router
+        self._shared_gate = shared.gate_weight if shared else None
         # The caller's memory that calls read. Rows go by their names.
         is_full = self.local_experts + self.shared_experts == w2.shape[0]
         self._pinned = (rows.borrowed_parts(weights, self._info) if is_full else {}) | supplied

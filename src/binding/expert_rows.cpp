@@ -33,8 +33,7 @@ void layer_bind(Handle layer, const Record& tensors) {
   layer_of(layer).bind(to_expert_tensors(tensors));
 }
 
-Record layer_expert_layout(Handle layer) {
-  const Weights weights = layer_of(layer).expert_layout();
+Record from_weights_layout(const Weights& weights) {
   const auto matrix = [](const QuantizedView& view) -> ffi::Any {
     if (!view.data.present()) return nullptr;
     return ffi::Array<ffi::Any>{std::string(name_of(view.format)),
@@ -45,11 +44,32 @@ Record layer_expert_layout(Handle layer) {
                                 view.block_offset[0],
                                 view.block_offset[1]};
   };
+  const auto number = [](std::optional<float> value) {
+    return value ? ffi::Any(*value) : ffi::Any();
+  };
   return {{"w1", matrix(weights.w1)},
           {"w1_up", matrix(weights.w1_up)},
           {"w2", matrix(weights.w2)},
           {"w1_bias", from_layout(weights.w1_bias)},
-          {"w2_bias", from_layout(weights.w2_bias)}};
+          {"w2_bias", from_layout(weights.w2_bias)},
+          {"x_scale", number(weights.x_scale)},
+          {"h_scale", number(weights.h_scale)}};
+}
+
+Record layer_expert_layout(Handle layer) {
+  return from_weights_layout(layer_of(layer).expert_layout());
+}
+
+Record layer_shared_layout(Handle layer) {
+  return from_weights_layout(layer_of(layer).shared_layout());
+}
+
+void layer_load_shared(ffi::AnyView anchor, Handle layer, const Record& weights) {
+  layer_of(layer).load_shared(to_weights(weights), stream_of(anchor));
+}
+
+void layer_unpack_shared(ffi::AnyView anchor, Handle layer, const Record& out) {
+  layer_of(layer).unpack_shared(to_weights(out), stream_of(anchor));
 }
 
 void layer_pack_experts(ffi::AnyView anchor, Handle layer, int first_row, const Record& weights,
@@ -69,6 +89,9 @@ MOEFUSE_EXPORT(layer_expert_tensors)
 MOEFUSE_EXPORT(layer_expert_map)
 MOEFUSE_EXPORT(layer_bind)
 MOEFUSE_EXPORT(layer_expert_layout)
+MOEFUSE_EXPORT(layer_shared_layout)
+MOEFUSE_EXPORT(layer_load_shared)
+MOEFUSE_EXPORT(layer_unpack_shared)
 MOEFUSE_EXPORT(layer_pack_experts)
 MOEFUSE_EXPORT(layer_unpack_experts)
 

@@ -9,6 +9,14 @@
 #include "layer/state.h"
 
 namespace moefuse {
+namespace {
+
+ExpertRows& shared_rows(LayerState& state) {
+  if (!state.shared) throw ValueError("the layer has no SharedExpert");
+  return state.shared->rows();
+}
+
+}  // namespace
 
 LayerState::LayerState(const Weights& weights, const LayerOptions& options, Stream stream)
     : experts(weights, options, stream) {
@@ -94,6 +102,18 @@ void MoE::pack_experts(int first_row, const Weights& weights,
 void MoE::unpack_experts(int first_row, const Weights& out, Stream stream) const {
   refuse_during_capture("unpacking an expert", state_->spec.device, stream);
   state_->experts.unpack(first_row, out, stream);
+}
+
+Weights MoE::shared_layout() const { return shared_rows(*state_).layout(1); }
+
+void MoE::load_shared(const Weights& weights, Stream stream) {
+  refuse_during_capture("load_shared", state_->spec.device, stream);
+  shared_rows(*state_).load(weights, stream);
+}
+
+void MoE::unpack_shared(const Weights& out, Stream stream) const {
+  refuse_during_capture("unpacking an expert", state_->spec.device, stream);
+  shared_rows(*state_).unpack(0, out, stream);
 }
 
 std::size_t MoE::workspace_size(std::int64_t max_tokens, std::optional<int> top_k) const {

@@ -14,6 +14,7 @@ class SharedState {
 
   [[nodiscard]] const LayerSpec& spec() const { return rows_.spec(); }
   [[nodiscard]] const Backend& backend() const { return rows_.backend(); }
+  [[nodiscard]] ExpertRows& rows() { return rows_; }
 
   // Without its tokens. Empty if there is no gate.
   [[nodiscard]] const LogitsJob& gate() const { return gate_; }

@@ -1,7 +1,6 @@
 """One MoE block of a checkpoint as a torch module."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,26 +8,18 @@ import torch.distributed as dist
 
 from moefuse._arguments import require_type
 from moefuse._layer import MoE
-from moefuse._native import from_device, parse_device, to_device
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
 from moefuse.checkpoints._builder import Builder, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS
+from moefuse.checkpoints._packed import Layer, Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._parts import Parts
 
 
-def usable_device(device: torch.device | str) -> torch.device:
-    """The device with its index filled in."""
-    named = parse_device(device)
-    if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {named}, but torch sees {torch.cuda.device_count()} GPUs")
-    return to_device(from_device(named))
-
-
-class Block(torch.nn.Module):
+class Block(Packed):
     """Router, routed experts and shared experts: `block(x)` maps [..., H] to [..., H].
 
     `load_block` makes one. `formats` names the formats of the routed W1 and W2 (None on a rank
@@ -152,22 +143,8 @@ class Block(torch.nn.Module):
             dist.all_reduce(y, group=self._parallel.group)
         return forbid_backward(parts.output(y).view(x.shape), x)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Block":
-        """Packed weights suit one device, so a move reads them again. A cast changes nothing."""
-        device = usable_device(fn(torch.empty(0, device=self.device)).device)
-        if device != self.device:
-            self._load(device)
-        return self
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            "packed experts cannot be saved, and a state dict without them would be incomplete; "
-            f"keep {self._stored.checkpoint.files.source} and load it again"
-        )
-
-    def extra_repr(self) -> str:
-        formats = "/".join(dict.fromkeys(self.formats or ["none here"]))
-        return f"{self.num_experts} experts, {formats}, {self.nbytes / 1e6:.1f} MB, {self.device}"
+    def _layers(self) -> dict[str, Layer | None]:
+        return {"experts": self._layer, "shared": self._shared}
 
 
 def load_block(

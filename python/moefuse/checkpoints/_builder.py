@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -47,28 +47,115 @@ class Options:
                 raise ValueError(f"quantize is {self.quantize!r}: {error}") from None
 
 
-class Builder:
-    """Reads this rank's routed experts and its part of the shared expert."""
+class Routed(Protocol):
+    """Experts that are read only when they are asked for."""
 
-    def __init__(self, stored: StoredBlock, options: Options, device: torch.device) -> None:
-        self._stored = stored
+    def expert(self, index: int) -> Expert: ...
+
+    def name(self, index: int) -> str: ...
+
+
+class RoutedBuilder:
+    """Reads this rank's part of `count` routed experts. `source` names their checkpoint."""
+
+    def __init__(
+        self, routed: Routed, count: int, source: str, options: Options, device: torch.device
+    ) -> None:
+        self._routed, self._count, self._source = routed, count, source
         self._options = options
         self._device = device
-        checkpoint = stored.checkpoint
-        self._local = options.parallel.experts.of(checkpoint.num_experts)
-        self._shared_activation = checkpoint.activation(stored.layer, shared=True)
-        self._shared = stored.shared_expert()
+        self._alike: list[Expert] = []  # Others that have the same static scales.
         # Experts in different formats go into different layers.
-        self._groups = group_by_layout(self._local, stored.expert)
-        samples = [stored.expert(group[0]) for group in self._groups or [[0]]]
+        self._groups = group_by_layout(options.parallel.experts.of(count), routed.expert)
+        samples = [routed.expert(group[0]) for group in self._groups or [[0]]]
         self._sample = samples[0]
         formats = [each.format for sample in samples for each in sample if each.format != "bf16"]
         if options.quantize and formats:
             raise ValueError(
-                f"quantize is {options.quantize!r}, but experts of {checkpoint.files.source} "
+                f"quantize is {options.quantize!r}, but experts of {source} "
                 f"are already {formats[-1]}; leave it out to run them as they are"
             )
         self._format = weight_format(options.quantize or self._sample[0].format)
+
+    def _activations(
+        self, format: str, act_format: str, experts: Iterable[Expert], sample: Expert
+    ) -> dict[str, Any]:
+        static = sample[0].format == ("fp8_tensor" if act_format == "auto" else act_format)
+        scales = static_scales(experts) if static and sample[0].input_scale else {}
+        if not scales and format == act_format and act_format in ("fp8_tensor", "nvfp4"):
+            raise ValueError(
+                f"act_format is {act_format!r}, but {self._source} has no "
+                "static activation scales, or not for every expert; use 'auto' or 'bf16'"
+            )
+        return {"act_format": act_format, **scales}
+
+    def _activations_like(self, sample: Expert) -> dict[str, Any]:
+        """Static scales come from the experts of all ranks, so that every rank rounds alike."""
+        routed = map(self._routed.expert, range(self._count))
+        alike = (expert for expert in routed if layout(expert) == layout(sample))
+        everyone = chain(alike, self._alike)
+        format = weight_format(self._options.quantize or sample[0].format)
+        return self._activations(format, self._options.act_format, everyone, sample)
+
+    def _read_routed(self, index: int) -> Expert | None:
+        expert = self._routed.expert(index)
+        if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
+            size = self._options.group_size
+            try:
+                expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
+            except ValueError as error:
+                name = self._routed.name(index)
+                raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
+        return cut_width(expert, self._options.parallel.routed_width)
+
+    def build(
+        self, num_experts: int, shared: SharedExpert | None = None, **options: Any
+    ) -> Experts | None:
+        """None if this rank holds no routed expert. `options` are for every layer."""
+        parts: list[Experts] = []
+        held = []
+        for group in self._groups:
+            if built := self._build(
+                group, num_experts, shared=None if parts else shared, **options
+            ):
+                parts.append(built)
+                held.append(group)
+        return Experts.join(parts, held) if parts else None
+
+    def _build(self, group: list[int], num_experts: int, **options: Any) -> Experts | None:
+        """One layer, of the experts whose ids are `group`."""
+        activations = self._activations_like(self._routed.expert(group[0]))
+        source = Source.open(
+            len(group),
+            lambda row: self._read_routed(group[row]),
+            lambda row: self._routed.name(group[row]),
+            self._device,
+        )
+        if source is None:
+            return None
+        place: dict[str, Any] = {"expert_offset": group[0]}
+        if len(self._groups) > 1:
+            rows = {index: row for row, index in enumerate(group)}
+            place = {"expert_map": [rows.get(index, -1) for index in range(num_experts)]}
+        return source.build(
+            num_experts=num_experts,
+            allow_requantize=self._options.allow_requantize,
+            **options,
+            **place,
+            **activations,
+        )
+
+
+class Builder(RoutedBuilder):
+    """Also reads this rank's part of a block's shared expert."""
+
+    def __init__(self, stored: StoredBlock, options: Options, device: torch.device) -> None:
+        checkpoint = stored.checkpoint
+        source = checkpoint.files.source
+        super().__init__(stored.routed, checkpoint.num_experts, source, options, device)
+        self._stored = stored
+        self._shared_activation = checkpoint.activation(stored.layer, shared=True)
+        self._shared = stored.shared_expert()
         # A shared expert like the routed ones counts as one of them: it has their static scales,
         # and `block.experts` includes it.
         self.shared_is_alike = (
@@ -78,37 +165,7 @@ class Builder:
             and not (options.quantize or checkpoint.family.shared_gate or checkpoint.is_composed)
             and layout(self._shared) == layout(self._sample)
         )
-
-    def _activations(
-        self, format: str, act_format: str, experts: Iterable[Expert], sample: Expert
-    ) -> dict[str, Any]:
-        static = sample[0].format == ("fp8_tensor" if act_format == "auto" else act_format)
-        scales = static_scales(experts) if static and sample[0].input_scale else {}
-        if not scales and format == act_format and act_format in ("fp8_tensor", "nvfp4"):
-            raise ValueError(
-                f"act_format is {act_format!r}, but {self._stored.checkpoint.files.source} has no "
-                "static activation scales, or not for every expert; use 'auto' or 'bf16'"
-            )
-        return {"act_format": act_format, **scales}
-
-    def _activations_like(self, sample: Expert) -> dict[str, Any]:
-        """Static scales come from the experts of all ranks, so that every rank rounds alike."""
-        routed = map(self._stored.expert, range(self._stored.checkpoint.num_experts))
-        alike = (expert for expert in routed if layout(expert) == layout(sample))
-        everyone = chain(alike, [self._shared] if self._shared and self.shared_is_alike else [])
-        format = weight_format(self._options.quantize or sample[0].format)
-        return self._activations(format, self._options.act_format, everyone, sample)
-
-    def _read_routed(self, index: int) -> Expert | None:
-        expert = self._stored.expert(index)
-        if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
-            size = self._options.group_size
-            try:
-                expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
-            except ValueError as error:
-                name = self._stored.expert_name(index)
-                raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error
-        return cut_width(expert, self._options.parallel.routed_width)
+        self._alike = [self._shared] if self._shared and self.shared_is_alike else []
 
     def _open_shared(self) -> tuple[Source, torch.Tensor | None, dict[str, Any]] | None:
         """This rank's part, its gate's weight, and the format and scales of its activations."""
@@ -138,27 +195,7 @@ class Builder:
 
     def routed(self, router: Router, with_shared: bool) -> Experts | None:
         """None if this rank holds no routed expert."""
-        parts: list[Experts] = []
-        held = []
-        for group in self._groups:
-            if built := self._build(group, router, with_shared and not parts):
-                parts.append(built)
-                held.append(group)
-        return Experts.join(parts, held) if parts else None
-
-    def _build(self, group: list[int], router: Router, with_shared: bool) -> Experts | None:
-        """One layer, of the experts whose ids are `group`."""
-        checkpoint = self._stored.checkpoint
-        activations = self._activations_like(self._stored.expert(group[0]))
-        source = Source.open(
-            len(group),
-            lambda row: self._read_routed(group[row]),
-            lambda row: self._stored.expert_name(group[row]),
-            self._device,
-        )
-        if source is None:
-            return None
-        shared, shared_bytes = None, 0
+        checkpoint, shared, shared_bytes = self._stored.checkpoint, None, 0
         if with_shared and (opened := self._open_shared()):
             part, gate, own_activations = opened
             weights = part.single()
@@ -166,21 +203,14 @@ class Builder:
                 **weights, gate_weight=gate, activation=self._shared_activation, **own_activations
             )
             shared_bytes = count_bytes(weights)
-        place: dict[str, Any] = {"expert_offset": group[0]}
-        if len(self._groups) > 1:
-            rows = {index: row for row, index in enumerate(group)}
-            place = {"expert_map": [rows.get(index, -1) for index in range(checkpoint.num_experts)]}
-        built = source.build(
+        built = self.build(
+            checkpoint.num_experts,
+            shared,
             router=router,
-            shared=shared,
-            num_experts=checkpoint.num_experts,
             weight_on_input=checkpoint.family.weight_on_input,
             activation=checkpoint.activation(self._stored.layer),
-            allow_requantize=self._options.allow_requantize,
-            **place,
-            **activations,
         )
-        return replace(built, nbytes=built.nbytes + shared_bytes)
+        return built and replace(built, nbytes=built.nbytes + shared_bytes)
 
     def shared_alone(self) -> Experts | None:
         """A layer of one expert, whose weight is the sigmoid of its gate, or the softmax of 0."""

@@ -15,8 +15,8 @@ from moefuse.checkpoints._families import ACTIVATIONS, FAMILIES, WRAPPERS, Formu
 from moefuse.checkpoints._matrix import FLOATS, dtype_name
 from moefuse.checkpoints._settings import Json, Settings, read_object
 
-_MAX_LAYERS = 4096
-_SIZE_UNIT = 16
+MAX_LAYERS = 4096
+SIZE_UNIT = 16
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -24,25 +24,53 @@ _SIDE_FILES = {
 }
 
 
-class Config:
-    """`read_beside(name)` gives the object in a file next to the config, if there is one."""
+class AnyConfig:
+    """What needs no knowledge of the family.
+
+    `read_beside(name)` gives the object in a file next to the config, if there is one.
+    """
+
+    _format_key: str | None = None
 
     def __init__(self, top: Settings, read_beside: Callable[[str], Json | None]) -> None:
         self.top = top
         self._read_beside = read_beside
         self.text = text = top.section("text_config") or top
+        named = [each.get(key, str) for each in (text, top) for key in ("dtype", "torch_dtype")]
+        dtypes = {dtype_name(dtype): dtype for dtype in FLOATS}
+        self.dtype = dtypes.get(next(filter(None, named), ""), torch.bfloat16)
+
+    def quantization(self) -> Settings:
+        """Empty if the model is not quantised."""
+        for config in (self.top, self.text):
+            if settings := config.section("quantization_config"):
+                method = "modelopt" if "quant_algo" in settings.values else "unnamed"
+                values = {"quant_method": method}
+                if (key := self._format_key) and self.text.get(key, str):
+                    values[key] = self.text.values[key]
+                return replace(settings, values=values | settings.values)
+        for name, method in _SIDE_FILES.items():
+            if found := self._read_beside(name):
+                whole = Settings(found, self.top.file.with_name(name))
+                settings = whole.section("quantization") or whole
+                return replace(settings, values={"quant_method": method} | found | settings.values)
+        return Settings({}, self.top.file)
+
+
+class Config(AnyConfig):
+    def __init__(self, top: Settings, read_beside: Callable[[str], Json | None]) -> None:
+        super().__init__(top, read_beside)
+        text = self.text
         wrapped = WRAPPERS.get(top.get("model_type", str))
         self.model_type: str = wrapped or text.choice("model_type", sorted(FAMILIES))
         self.family = family = FAMILIES[self.model_type]
+        self._format_key = family.format_key
         self.settings = settings = replace(text, values=family.defaults | text.values)
         for key, value in family.fixed.items():
             settings.choice(key, (None, value))
         missing = ["text_config"] if wrapped and text is top else []
         self.refuse_missing(*missing, *(key for key in family.required if key not in text.values))
 
-        named = [each.get(key, str) for each in (text, top) for key in ("dtype", "torch_dtype")]
-        dtypes = {dtype_name(dtype): dtype for dtype in FLOATS}
-        self.dtype = dtypes.get(next(filter(None, named), ""), torch.bfloat16)
         self.hidden = settings.size("hidden_size")
         width_key = settings.first("moe_intermediate_size", "intermediate_size")
         self.intermediate = settings.size("moe_intermediate_size", "intermediate_size")
@@ -101,9 +129,9 @@ class Config:
         settings = self.settings
         key = settings.first("layers_block_type", "hybrid_override_pattern")
         kinds = settings.get(key, list if key == "layers_block_type" else str, default=())
-        if len(kinds) > _MAX_LAYERS:
-            raise ValueError(f"{settings.describe(key)}; at most {_MAX_LAYERS} layers are read")
-        return len(kinds) or settings.size("num_hidden_layers", most=_MAX_LAYERS)
+        if len(kinds) > MAX_LAYERS:
+            raise ValueError(f"{settings.describe(key)}; at most {MAX_LAYERS} layers are read")
+        return len(kinds) or settings.size("num_hidden_layers", most=MAX_LAYERS)
 
     def _shared_key(self) -> str:
         return self._key(self.family.shared_width_key or "n_shared_experts")
@@ -174,8 +202,8 @@ class Config:
     def refuse_unsupported(self) -> None:
         """Raises now what building a block would raise only after reading weights."""
         for key, size in (self._sizes | {self._shared_key(): self.shared_width()}).items():
-            if size % _SIZE_UNIT:
-                raise ValueError(f"{self.settings.describe(key)}, not a multiple of {_SIZE_UNIT}")
+            if size % SIZE_UNIT:
+                raise ValueError(f"{self.settings.describe(key)}, not a multiple of {SIZE_UNIT}")
         routing = self.routing()
         try:
             Router(**routing)(torch.zeros(1, self.num_experts, dtype=torch.float32, device="cpu"))
@@ -190,19 +218,3 @@ class Config:
             self.is_hashed(layer)
             self.activation(layer)
             self.activation(layer, shared=True)
-
-    def quantization(self) -> Settings:
-        """Empty if the model is not quantised."""
-        for config in (self.top, self.text):
-            if settings := config.section("quantization_config"):
-                method = "modelopt" if "quant_algo" in settings.values else "unnamed"
-                values = {"quant_method": method}
-                if (key := self.family.format_key) and self.text.get(key, str):
-                    values[key] = self.text.values[key]
-                return replace(settings, values=values | settings.values)
-        for name, method in _SIDE_FILES.items():
-            if found := self._read_beside(name):
-                whole = Settings(found, self.top.file.with_name(name))
-                settings = whole.section("quantization") or whole
-                return replace(settings, values={"quant_method": method} | found | settings.values)
-        return Settings({}, self.top.file)

@@ -9,7 +9,7 @@ from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._matrix import Expert, Stored, require_one_w1_format
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # As transformers holds and re-saves every family's experts, by the number of their projections.
 _OWN_STACKS = {3: ("gate_up_proj", "down_proj"), 2: ("up_proj", "down_proj")}
 
@@ -32,7 +32,7 @@ class StoredExperts:
         hidden: int,
         width: int,
         module: str = "experts",
-        projections: Sequence[str] = _PROJECTIONS,
+        projections: Sequence[str] = PROJECTIONS,
         stacks: Sequence[str] = (),
         interleaved: bool = False,
         biases: bool = False,
@@ -42,7 +42,7 @@ class StoredExperts:
         self._count, self._hidden, self._width = count, hidden, width
         self._interleaved = interleaved
         size = len(projections)
-        found = self._present(f"{module}.0.", projections, _PROJECTIONS[-size:])
+        found = self._present(f"{module}.0.", projections, PROJECTIONS[-size:])
         self._projections = found or tuple(projections)
         # Empty if the experts are stored one by one.
         self.stacks = self._present("", [f"{module}.{name}" for name in _OWN_STACKS[size]], stacks)

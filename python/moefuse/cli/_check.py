@@ -8,11 +8,12 @@ from rich.progress import track
 from rich.table import Table
 
 from moefuse._devices import devices
-from moefuse.checkpoints._block import Block, usable_device
+from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._check import blank_tensors, router_is_finite, worst_row_error
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
+from moefuse.checkpoints._packed import usable_device
 
 # For the worst row: BF16 activations, FP8 ones and FP4 ones.
 _LIMITS = {"bf16": 0.015, "nvfp4": 0.4, "mxfp4": 0.4}

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from moefuse.checkpoints._block import Block, usable_device
+from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS, Stored
+from moefuse.checkpoints._packed import usable_device
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.integrations._agreement import check_blocks
 
