@@ -273,9 +273,10 @@ def test_bad_arguments(samples, options, kind, cause):
     refused(kind, samples.path("nemotronh-modelopt-nvfp4"), cause, **options)
 
 
-def test_quantize_with_groups_that_do_not_fit(samples):
-    path = samples.path("mixtral-bf16")
-    refused(ValueError, path, "quantize='int4'", "experts.0.", "160", "128", quantize="int4")
+def test_quantize_with_groups_that_do_not_fit(draft, tmp_path):
+    (draft("mixtral-bf16").save(tmp_path, lambda name: 0) / "model-0.safetensors").unlink()
+    words = ("quantize='int4'", "intermediate_size is 160", "128")
+    refused(ValueError, tmp_path, *words, quantize="int4")
 
 
 @pytest.mark.parametrize("folder", ["mixtral-bf16", "nemotronh-latent-modelopt-w4a16"])

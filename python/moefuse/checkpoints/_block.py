@@ -28,6 +28,7 @@ class Block(Packed):
 
     def __init__(self, stored: StoredBlock, options: Options, device: torch.device) -> None:
         super().__init__()
+        options.refuse_misfit(stored.checkpoint)
         self._stored = stored
         self._options = options
         self._parallel = options.parallel

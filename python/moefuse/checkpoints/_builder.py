@@ -10,9 +10,11 @@ import torch
 from moefuse._arguments import require_type
 from moefuse._layer import is_supported
 from moefuse._quantized import bytes_per_element, weight_format
+from moefuse._quantizers import quantize
 from moefuse._router import Router
 from moefuse._shared_expert import SharedExpert
 from moefuse.checkpoints._checkpoint import StoredBlock
+from moefuse.checkpoints._config import Config
 from moefuse.checkpoints._experts import (
     Experts,
     Source,
@@ -45,6 +47,19 @@ class Options:
                 bytes_per_element(self.quantize, 128, group_size=self.group_size)
             except ValueError as error:
                 raise ValueError(f"quantize is {self.quantize!r}: {error}") from None
+
+    def refuse_misfit(self, config: Config) -> None:
+        """Raises, with no weights read, if the experts' rows cannot be quantised as asked."""
+        if self.quantize is None:
+            return
+        for key, size in config.routed_sizes.items():
+            row = torch.ones(1, 1, size, dtype=torch.bfloat16, device="cpu")
+            try:
+                quantize(row, self.quantize, group_size=self.group_size)
+            except ValueError as error:
+                raise ValueError(
+                    f"{config.settings.describe(key)}, so quantize={self.quantize!r} fails: {error}"
+                ) from None
 
 
 class Routed(Protocol):

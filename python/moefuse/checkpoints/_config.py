@@ -87,11 +87,9 @@ class Config(AnyConfig):
         self.norm_epsilon = self._number("rms_norm_eps") if self.norms else None
         # Whether the routed and the shared experts see different tokens, or are not just added.
         self.is_composed = self.has_latent or bool(self.norms)
-        self._sizes = {
-            "hidden_size": self.hidden,
-            latent_key: self.routed_hidden,
-            width_key: self.intermediate,
-        }
+        # The row lengths of the routed experts' matrices, by their keys.
+        hidden_key = latent_key if self.has_latent else "hidden_size"
+        self.routed_sizes = {hidden_key: self.routed_hidden, width_key: self.intermediate}
 
     def refuse_missing(self, *keys: str) -> None:
         if keys:
@@ -201,7 +199,8 @@ class Config(AnyConfig):
 
     def refuse_unsupported(self) -> None:
         """Raises now what building a block would raise only after reading weights."""
-        for key, size in (self._sizes | {self._shared_key(): self.shared_width()}).items():
+        others = {"hidden_size": self.hidden, self._shared_key(): self.shared_width()}
+        for key, size in (self.routed_sizes | others).items():
             if size % SIZE_UNIT:
                 raise ValueError(f"{self.settings.describe(key)}, not a multiple of {SIZE_UNIT}")
         routing = self.routing()
