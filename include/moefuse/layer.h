@@ -64,7 +64,8 @@ struct SharedExpert {
   Weights weights;         // As a layer's, without the first axis: w1 [N, H] and w2 [H, I].
   TensorView gate_weight;  // [1, H], optional: the result is multiplied by sigmoid(x * gate^T).
 
-  // Unset, each is the layer's. For act_format that is kAuto if the weights do not run with it.
+  // Unset, each is the layer's. For act_format that is kAuto if the weights do not run with it, or
+  // if it is kAdaptive.
   std::optional<Activation> activation;
   std::optional<GateUp> gate_up;
   std::optional<ActFormat> act_format;
@@ -155,6 +156,7 @@ struct PassPlan {
   int tokens = 0;
   Tactic tactic;
   bool tuned = false;  // The tactic comes from a measurement, not from the cost model.
+  ActFormat act_format = ActFormat::kBf16;  // Of the routed experts. Never kAuto or kAdaptive.
 };
 
 struct Plan {

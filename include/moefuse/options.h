@@ -28,6 +28,7 @@ enum class ActFormat : std::uint8_t {
   kMxfp8,
   kNvfp4,
   kMxfp4,
+  kAdaptive,  // kBf16 in small passes and kFp8Token in large ones, for four-bit weights.
 };
 
 enum class ActivationKind : std::uint8_t {

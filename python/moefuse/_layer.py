@@ -258,18 +258,19 @@ class MoE:
     def plan(self, tokens: int, top_k: int | None = None) -> Plan:
         """The passes, tiles and formats of a call. `top_k` defaults as in `workspace_size`."""
         plan = self._ask(lib.layer_plan, "tokens", tokens, top_k)
+        passes = tuple(
+            PassPlan(first, count, Tactic(*tactic), tuned, str(act_format))
+            for first, count, tactic, tuned, act_format in plan["passes"]
+        )
         return Plan(
             backend=self.backend,
             w1_format=self._info["w1_format"],
             w2_format=self._info["w2_format"],
-            act_format=self.act_format,
+            act_format=passes[0].act_format if passes else self.act_format,
             top_k=plan["top_k"],
             chunk_size=plan["chunk_size"] or None,
             workspace_bytes=plan["workspace_bytes"],
-            passes=tuple(
-                PassPlan(first, count, Tactic(*tactic), tuned)
-                for first, count, tactic, tuned in plan["passes"]
-            ),
+            passes=passes,
         )
 
     def load_weights(

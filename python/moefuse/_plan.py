@@ -21,11 +21,12 @@ class PassPlan:
     tokens: int
     tactic: Tactic
     tuned: bool
+    act_format: str = "bf16"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How a call will run. `chunk_size` is None without a chunk table."""
+    """How a call will run. `act_format` is the first pass's. `chunk_size` may be None: no table."""
 
     backend: str
     w1_format: str

@@ -30,7 +30,8 @@ struct LayerSpec {
   int routed_experts = 0;  // Routed experts held here.
   int shared_experts = 0;
   ActivationKind activation = ActivationKind::kSwiglu;
-  ActFormat act_format = ActFormat::kBf16;  // Never kAuto.
+  ActFormat act_format = ActFormat::kBf16;  // Never kAuto, and kAdaptive only in the layer's own.
+  bool is_adaptive = false;  // Its rows serve kBf16 and kFp8Token alike: see adaptive.h.
   bool allow_requantize = false;
   bool weight_on_input = false;
   bool batch_invariant = false;

@@ -164,7 +164,8 @@ Record layer_plan(Handle layer, std::int64_t tokens, ffi::AnyView top_k) {
   const Plan plan = layer_of(layer).plan(tokens, to_optional<int>(top_k));
   ffi::Array<ffi::Array<ffi::Any>> passes;
   for (const PassPlan& pass : plan.passes) {
-    passes.push_back({pass.first_token, pass.tokens, from_tactic(pass.tactic), pass.tuned});
+    passes.push_back({pass.first_token, pass.tokens, from_tactic(pass.tactic), pass.tuned,
+                      std::string(name_of(pass.act_format))});
   }
   return {{"top_k", plan.top_k},
           {"chunk_size", plan.chunk_size},

@@ -55,6 +55,7 @@ constexpr ActFormatInfo act_format_info(ActFormat format) {
     case ActFormat::kMxfp8:     return {"mxfp8",      Format::kMxfp8};
     case ActFormat::kNvfp4:     return {"nvfp4",      Format::kNvfp4};
     case ActFormat::kMxfp4:     return {"mxfp4",      Format::kMxfp4};
+    case ActFormat::kAdaptive:  return {"adaptive",   Format::kBf16};
   }
   // clang-format on
   return {};

@@ -39,8 +39,10 @@ ActFormat parse_act_format(std::string_view name) {
 }
 
 Format storage_format(ActFormat format) {
-  if (name_of(format) == name_of(ActFormat::kAuto)) {
-    throw ValueError("act_format is 'auto', which only a layer can resolve; name a format");
+  const std::string_view name = name_of(format);
+  if (format == ActFormat::kAuto || format == ActFormat::kAdaptive) {
+    throw ValueError(
+        message("act_format is '", name, "', which only a layer can resolve; name a format"));
   }
   return stored_as(format);
 }

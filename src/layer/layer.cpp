@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backend/adaptive.h"
 #include "backend/memory.h"
 #include "layer/checks.h"
 #include "layer/routing.h"
@@ -135,6 +136,7 @@ Plan MoE::plan(std::int64_t tokens, std::optional<int> top_k) const {
     shape.tokens = std::min(shape.tokens, static_cast<int>(tokens) - first);
     plan.passes.push_back(planner.plan_pass(shape));
     plan.passes.back().first_token = first;
+    plan.passes.back().act_format = act_format_of(state_->spec, shape);
   }
   return plan;
 }

@@ -245,7 +245,8 @@ Matrix activation_matrix(std::string_view name, const QuantizedView& x, ActForma
     const std::string_view given =
         x.format == Format::kFp8Channel ? name_of(ActFormat::kFp8Token) : name_of(x.format);
     throw ValueError(message(name, " is quantised as ", given, ", but the layer's act_format is ",
-                             name_of(format), "; pass unquantised values or that format"));
+                             name_of(format), "; pass unquantised values",
+                             stored_as(format) == Format::kBf16 ? "" : " or that format"));
   }
   return checked_matrix(name, x, Role::kActivations, device);
 }

@@ -41,7 +41,11 @@ LayerOptions options_of(const SharedExpert& shared, const LayerOptions& layer,
       std::max({activation.alpha.size(), activation.beta.size(), activation.limit.size()}) > 1) {
     throw ValueError("activation is missing, and the layer's has constants for each expert");
   }
-  const bool takes_layers = is_supported(shared.weights.w1.format, layer.act_format) &&
+  if (shared.act_format == ActFormat::kAdaptive) {
+    throw UnsupportedError("act_format is adaptive, which is for routed experts; name one format");
+  }
+  const bool takes_layers = layer.act_format != ActFormat::kAdaptive &&
+                            is_supported(shared.weights.w1.format, layer.act_format) &&
                             is_supported(shared.weights.w2.format, layer.act_format);
   return {
       .activation = activation,

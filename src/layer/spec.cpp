@@ -68,6 +68,11 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
     throw ValueError(message("shared_experts is ", options.shared_experts, "; with ", stored,
                              " experts in w1 it must be from 0 to ", most_shared));
   }
+  if (act_format == ActFormat::kAdaptive && options.batch_invariant) {
+    throw ValueError(
+        "batch_invariant is set, but with act_format adaptive a token's result depends on the size "
+        "of its batch; use bf16 or fp8_token");
+  }
   const int routed = stored - options.shared_experts;
   const bool mapped = !options.expert_map.empty();
   LayerSpec spec{

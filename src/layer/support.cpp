@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "backend/adaptive.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "layer/checks.h"
@@ -20,18 +21,21 @@ struct SupportRow {
 };
 
 // The support table. BF16 activations go with every format and have no rows.
-constexpr std::array<SupportRow, 11> kSupport = {{
+constexpr std::array<SupportRow, 14> kSupport = {{
     {Format::kFp8Tensor, ActFormat::kFp8Tensor, true},
     {Format::kFp8Tensor, ActFormat::kFp8Token, true},
     {Format::kFp8Channel, ActFormat::kFp8Token, true},
     {Format::kFp8Block, ActFormat::kFp8Block, true},
     {Format::kMxfp8, ActFormat::kMxfp8, false},
     {Format::kNvfp4, ActFormat::kFp8Token, false},
+    {Format::kNvfp4, ActFormat::kAdaptive, false},
     {Format::kNvfp4, ActFormat::kNvfp4, false},
     {Format::kMxfp4, ActFormat::kFp8Token, false},
+    {Format::kMxfp4, ActFormat::kAdaptive, false},
     {Format::kMxfp4, ActFormat::kMxfp8, false},
     {Format::kMxfp4, ActFormat::kMxfp4, false},
     {Format::kMxInt4, ActFormat::kFp8Token, false},
+    {Format::kMxInt4, ActFormat::kAdaptive, false},
 }};
 
 constexpr int kFirstFp8Capability = 89;
@@ -104,6 +108,16 @@ std::string choose_backend(const std::string& requested, Device device) {
 
 std::unique_ptr<Backend> make_backend(const std::string& name, const LayerSpec& spec,
                                       const ExpertWeights& weights) {
+  if (spec.act_format == ActFormat::kAdaptive) {
+    const auto in_format = [&](ActFormat format) {
+      LayerSpec mode = spec;
+      mode.act_format = format;
+      mode.is_adaptive = true;
+      return make_backend(name, mode, weights);
+    };
+    return make_adaptive_backend(spec, in_format(ActFormat::kBf16),
+                                 in_format(ActFormat::kFp8Token));
+  }
 #ifdef MOEFUSE_WITH_CUDA
   if (spec.device.type == DeviceType::kCuda) {
     return cuda::make_backend(spec, weights, name == "portable");

@@ -108,6 +108,8 @@ _DEEPSEEK = Routing("deepseek_v3", n_group=8, topk_group=4, scale=2.5, bias=True
 _KIMI = Routing("deepseek_v3", scale=2.827, bias=True)
 _NEMOTRON = Routing("deepseek_v3", scale=5.0, bias=True)
 _GLM = Routing("deepseek_v3", scale=1.0, bias=True)
+_GLM_5 = Routing("deepseek_v3", scale=2.5, bias=True)
+_SITU: Any = {"activation": "situ", "alpha": 4.0, "beta": 25.0}
 _QWEN = Routing("renormalize_naive")
 
 # Each workload, with the formats in which the suite runs it.
@@ -182,6 +184,14 @@ _OTHERS = [
         ["nvfp4"],
     ),
     (Workload("granite-3b", 1536, 512, 40, 8, 40), ["mxint4"]),
+    (Workload("deepseek-v4-flash-ep4", 4096, 2048, 256, 6, 64, limit=10.0), ["mxfp4"]),
+    (Workload("glm-5-tp8", 6144, 256, 256, 8, 256, routing=_GLM_5), ["fp8_block"]),
+    (Workload("qwen3.5-397b-tp4", 4096, 256, 512, 10, 512, routing=_QWEN), ["nvfp4"]),
+    (
+        Workload("kimi-k3-ep16", 3584, 3072, 896, 16, 56, **_SITU, routing=_GLM, latent=True),
+        ["mxfp4"],
+    ),
+    (Workload("gemma-4-26b", 2816, 704, 128, 8, 128, activation="geglu_tanh"), ["bf16"]),
 ]
 
 WORKLOADS = {workload.name: workload for workload, _ in _SUITE + _OTHERS}
