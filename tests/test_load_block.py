@@ -133,7 +133,9 @@ def test_quantize_while_loading(samples, draft, device, format, limit):
     gate, up, down = (
         mf.quantize(w.contiguous(), format, group_size=size) for w in (*w1.chunk(2, 1), w2)
     )
-    layer = mf.MoE((gate, up), down, router=block.router, act_format="bf16")
+    tied = format in ("fp8_tensor", "nvfp4")  # Gate and up share their global scale.
+    first = mf.quantize(w1, format) if tied else (gate, up)
+    layer = mf.MoE(first, down, router=block.router, act_format="bf16")
     x = expected["moe_input"]
     assert block.formats == (format, format)
     assert torch.equal(block(x), layer(x, block.router_logits(x)))

@@ -25,6 +25,7 @@ from moefuse.checkpoints._experts import (
 )
 from moefuse.checkpoints._matrix import Expert
 from moefuse.checkpoints._parallel import Parallel
+from moefuse.checkpoints._rounding import quantize_expert
 from moefuse.checkpoints._stack import count_bytes
 
 
@@ -117,7 +118,7 @@ class RoutedBuilder:
         if format := self._options.quantize:  # Before the cut: scales must not depend on the ranks.
             size = self._options.group_size
             try:
-                expert = tuple(matrix.quantized(format, size, self._device) for matrix in expert)
+                expert = quantize_expert(expert, format, size, self._device)
             except ValueError as error:
                 name = self._routed.name(index)
                 raise ValueError(f"quantize={format!r} fails on {name}: {error}") from error

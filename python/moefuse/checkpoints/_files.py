@@ -13,13 +13,20 @@ from safetensors import SafetensorError, safe_open
 
 from moefuse._arguments import require_type
 from moefuse._json import MAX_BYTES
-from moefuse.checkpoints._hub import download
-from moefuse.checkpoints._settings import Json, read_object
+from moefuse.checkpoints._hub import download, download_matching
+from moefuse.checkpoints._settings import Json, Settings, read_object
+
+# In the config of the checkpoints that moefuse writes.
+VERSION_KEY, FORMAT_VERSION = "moefuse_format_version", 1
 
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 256 << 20  # About two million tensors.
 _SINGLE_FILE = "model.safetensors"
+# Tokenizer, templates, other configs, code and licence; but nothing that describes the weights.
+_COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+_COMPANIONS_BELOW = ("additional_chat_templates/*.jinja",)
+_OF_WEIGHTS = re.compile(r"config\.json|.*\.index\.json|.*quant.*config\.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF is not supported; use the model's safetensors release"
 
@@ -69,6 +76,15 @@ class Files:
         if config is None:
             raise self._missing(_CONFIG)
         self.config: Json = config
+        self._check_version(Settings(config, self.path()))
+
+    @staticmethod
+    def _check_version(config: Settings) -> None:
+        if VERSION_KEY in config.values and config.size(VERSION_KEY) > FORMAT_VERSION:
+            raise NotImplementedError(
+                f"{config.describe(VERSION_KEY)}, but this moefuse reads versions up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
 
     def _download(self, name: str) -> Path:
         name = str(self._subfolder / name)
@@ -126,6 +142,20 @@ class Files:
         path = self._find(name, needed=name == _INDEX)
         limit = _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES
         return read_object(path, limit) if path else None
+
+    def companions(self) -> dict[str, Path]:
+        """The files that a copy of the model with other weights should have too, by name."""
+        patterns = (*_COMPANIONS, *_COMPANIONS_BELOW)
+        if self._on_hub:
+            wanted = [str(self._subfolder / pattern) for pattern in patterns]
+            download_matching(self.source, wanted, self._revision, **self._client_options)
+        found = (path for each in patterns for path in self._folder.glob(each) if path.is_file())
+        named = {str(path.relative_to(self._folder)): path for path in sorted(found)}
+        return {name: path for name, path in named.items() if not _OF_WEIGHTS.fullmatch(name)}
+
+    def largest_shard(self) -> int:
+        """The bytes of the largest that has been opened."""
+        return max(size for size, _ in self._stamps.values())
 
     @cached_property
     def _names(self) -> list[str]:

@@ -1,7 +1,30 @@
 """Fetches files from the Hugging Face hub, and tells its failures apart."""
 
+import warnings
 from pathlib import Path
 from typing import Any
+
+
+def download_matching(
+    model: str, patterns: list[str], revision: str | None, **options: Any
+) -> None:
+    """Without the hub, what its cache has must do."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(model, revision=revision, allow_patterns=patterns, **options)
+    except Exception as error:  # The client's transports share no base class.
+        if _is_from_disk(error):
+            raise
+        message = f"the hub cannot list {model}, so only its cached files are used ({error})"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _is_from_disk(error: Exception) -> bool:
+    """The cache's."""
+    return bool(
+        isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError)
+    )
 
 
 def download(model: str, name: str, revision: str | None, **options: Any) -> Path:
@@ -22,8 +45,8 @@ def download(model: str, name: str, revision: str | None, **options: Any) -> Pat
             ) from error
         cause = error.__cause__ or ConnectionError(error)
     except Exception as error:  # The client's transports share no base class.
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise  # The cache's disk.
+        if _is_from_disk(error):
+            raise
         cause = error
 
     # A mirror gives a status alone, without the headers from which the client picks a class.

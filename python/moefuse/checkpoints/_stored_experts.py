@@ -37,20 +37,20 @@ class StoredExperts:
         interleaved: bool = False,
         biases: bool = False,
     ) -> None:
-        self._files, self._prefix, self._module = files, prefix, module
+        self.files, self.prefix, self.module = files, prefix, module
         self._read = partial(dialect.read, has_bias=biases)
-        self._count, self._hidden, self._width = count, hidden, width
-        self._interleaved = interleaved
+        self.count, self._hidden, self._width = count, hidden, width
+        self.interleaved = interleaved
         size = len(projections)
         found = self._present(f"{module}.0.", projections, PROJECTIONS[-size:])
-        self._projections = found or tuple(projections)
+        self.projections = found or tuple(projections)
         # Empty if the experts are stored one by one.
         self.stacks = self._present("", [f"{module}.{name}" for name in _OWN_STACKS[size]], stacks)
 
     def _present(self, parent: str, *spellings: Sequence[str]) -> tuple[str, ...]:
         """The first of `spellings` that the file has a tensor of."""
         for names in spellings:
-            if any(self._files.names(self._prefix + parent + name) for name in names):
+            if any(self.files.names(self.prefix + parent + name) for name in names):
                 return tuple(names)
         return ()
 
@@ -58,23 +58,34 @@ class StoredExperts:
         """Whether reading the experts uses the block's tensor `name`, or else refuses it."""
         if self.stacks:
             return name.startswith(self.stacks)
-        found = re.fullmatch(rf"{re.escape(self._module)}\.(0|[1-9]\d*)\.([^.]+)\.[^.]+", name)
-        return bool(found and int(found[1]) < self._count and found[2] in self._projections)
+        found = re.fullmatch(rf"{re.escape(self.module)}\.(0|[1-9]\d*)\.([^.]+)\.[^.]+", name)
+        return bool(found and int(found[1]) < self.count and found[2] in self.projections)
+
+    def names(self) -> list[str]:
+        """Of all their tensors."""
+        found = self.files.names(self.prefix)
+        return [name for name in found if self.owns(name.removeprefix(self.prefix))]
+
+    def is_transposed(self) -> bool:
+        """Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell when H = I or 2I."""
+        names = [self.prefix + name for name in self.stacks if self.prefix + name in self.files]
+        last_sizes = [self.files.tensor(name).shape[-1:] for name in names]
+        return last_sizes == [(2 * self._width,), (self._hidden,)]
 
     def name(self, index: int) -> str:
         """The file and the first tensor of an expert, for the start of a message."""
-        part = self.stacks[0] if self.stacks else f"{self._module}.{index}."
-        return self._files.where(self._files.names(self._prefix + part)[0])
+        part = self.stacks[0] if self.stacks else f"{self.module}.{index}."
+        return self.files.where(self.files.names(self.prefix + part)[0])
 
     def expert(self, index: int) -> Expert:
-        files, hidden, width = self._files, self._hidden, self._width
-        if len(self.stacks) == 2 and len(self._projections) == 3:
+        files, hidden, width = self.files, self._hidden, self._width
+        if len(self.stacks) == 2 and len(self.projections) == 3:
             return self._fused(index)
-        shapes = [(width, hidden)] * (len(self._projections) - 1) + [(hidden, width)]
-        names = self.stacks or [f"{self._module}.{index}.{name}" for name in self._projections]
-        stored = partial(Stored, files, expert=index if self.stacks else None, experts=self._count)
+        shapes = [(width, hidden)] * (len(self.projections) - 1) + [(hidden, width)]
+        names = self.stacks or [f"{self.module}.{index}.{name}" for name in self.projections]
+        stored = partial(Stored, files, expert=index if self.stacks else None, experts=self.count)
         expert = tuple(
-            self._read(stored(self._prefix + name, shape))
+            self._read(stored(self.prefix + name, shape))
             for name, shape in zip(names, shapes, strict=True)
         )
         require_one_w1_format(expert, self.name(index))
@@ -82,22 +93,20 @@ class StoredExperts:
 
     def _fused(self, index: int) -> Expert:
         """From one stack of gate and up, and one of down."""
-        files, hidden, width = self._files, self._hidden, self._width
-        w1, w2 = names = [self._prefix + name for name in self.stacks]
-        # Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell which when H = I or 2I.
-        last_sizes = [files.tensor(name).shape[-1:] for name in names if name in files]
-        transposed = last_sizes == [(2 * width,), (hidden,)]
-        stored = partial(Stored, files, expert=index, experts=self._count, transposed=transposed)
+        files, hidden, width = self.files, self._hidden, self._width
+        w1, w2 = (self.prefix + name for name in self.stacks)
+        transposed = self.is_transposed()
+        stored = partial(Stored, files, expert=index, experts=self.count, transposed=transposed)
         both = stored(w1, (2 * width, hidden))
         if self._has_scales_by_half(both):
             gate, up = (self._read(stored(w1, (width, hidden), half=half)) for half in (0, 1))
         else:
-            gate, up = self._read(both).halves(self._interleaved)
+            gate, up = self._read(both).halves(self.interleaved)
         return gate, up, self._read(stored(w2, (hidden, width)))
 
     def _has_scales_by_half(self, both: Stored) -> bool:
         """transformers puts up's FP8 scales below gate's, even where a block would span the two."""
-        if self._interleaved or "scale_inv" not in both:
+        if self.interleaved or "scale_inv" not in both:
             return False
         found = both.peek("scale_inv").shape
         rows, columns, half = (-(-size // FP8_BLOCK) for size in (*both.shape, self._width))

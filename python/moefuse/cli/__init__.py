@@ -17,6 +17,7 @@ _COMMANDS = {
     "bench": "time layers against the device's limits and against other libraries",
     "tune": "time a layer's candidate kernels and save the best to a tuning file",
     "check": "report each MoE block of a checkpoint: format, size, error against a reference",
+    "quantize": "write a checkpoint again with its routed experts quantised",
     "fuzz": "check seeded random layers and calls, row by row, against a reference",
 }
 

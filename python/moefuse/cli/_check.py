@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
 
 
-def _size(nbytes: int) -> str:
+def describe_size(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.2f} MB"
 
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             str(stored.layer),
             "/".join(dict.fromkeys(block.formats)),
             act_format,
-            _size(block.nbytes),
+            describe_size(block.nbytes),
             f"{error:.2%}",
             f"{limit:.1%}",
             "ok" if passed else "[red]FAILED",
@@ -91,5 +91,6 @@ def run(args: argparse.Namespace) -> int:
     Console().print(table)
     for note in notes:
         print(note)
-    print(f"{len(blocks) - failures} of {len(blocks)} blocks passed; experts take {_size(total)}")
+    size = describe_size(total)
+    print(f"{len(blocks) - failures} of {len(blocks)} blocks passed; experts take {size}")
     return 1 if failures else 0
