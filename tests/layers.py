@@ -1,5 +1,7 @@
 """What the layer's tests share. The fuzzer supplies the random layers and the guarded buffers."""
 
+import itertools
+
 import torch
 
 import moefuse as mf
@@ -54,6 +56,17 @@ def run_poisoned(layer, x, routing):
     return layer(x, routing, out=out, workspace=poisoned(size, torch.uint8, layer.device))
 
 
+def expected_of(layer, arguments, x, routes, on_gpu=None):
+    if layer.act_format != "adaptive":
+        return Expected(arguments, x, routes, on_gpu)
+    return Expected.as_planned(layer.plan(*routes.ids.shape), arguments, x, routes, on_gpu)
+
+
+def fewest_large(layer, top_k=2):
+    """The fewest tokens that an adaptive layer runs in FP8."""
+    return next(n for n in itertools.count(1) if layer.plan(n, top_k).act_format == "fp8_token")
+
+
 def check_layer(arguments, tokens=19, top_k=2):
     layer = mf.MoE(**arguments)
     x, routes = random_input(layer, tokens, top_k)
@@ -62,7 +75,7 @@ def check_layer(arguments, tokens=19, top_k=2):
 
 def check_every_tactic(layer, arguments, x, routes):
     """Reports all the tactics that fail, not only the first."""
-    expected = Expected(arguments, x, routes)
+    expected = expected_of(layer, arguments, x, routes)
     tactics = layer.tactics(*routes.ids.shape)
     assert tactics
     failures = []

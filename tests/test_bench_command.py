@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -144,6 +145,17 @@ def test_a_format_is_recorded_by_its_own_name(bench):
     assert status == 0 and columns(row, expected) == expected
 
 
+def test_an_adaptive_row_has_the_format_and_the_work_of_its_plan(bench, capsys):
+    def rows(act_format, tokens):
+        Path("out.csv").unlink(missing_ok=True)
+        status, rows = bench(f"{SHAPE} --format nvfp4 --act_format {act_format} --tokens {tokens}")
+        assert status == 0
+        return [columns(row, ["act_format", "fp4_mode", "error", "bound_us"]) for row in rows]
+
+    assert rows("adaptive", "3,1024") == rows("bf16", 3) + rows("fp8_token", 1024)
+    assert "nvfp4 x adaptive" in " ".join(capsys.readouterr().out.split())
+
+
 def test_parallel_flags_take_this_ranks_share(bench):
     _, (row,) = bench(f"{SHAPE} --tokens 3 --tp_size 2 --ep_size 4 --ep_rank 3")
     expected = {
@@ -161,6 +173,7 @@ def test_parallel_flags_take_this_ranks_share(bench):
         (f"{SHAPE} --activation-type Swish", "unknown activation 'Swish'"),
         (f"{SHAPE} --format fp5", "fp5"),
         (f"{SHAPE} --format mxint4 --act_format nvfp4", "do not run with nvfp4"),
+        (f"{SHAPE} --format mxfp4 --act_format adaptive --quantized_input", "takes plain x"),
         (f"{SHAPE} --quantized_input", "bf16 weights would run with bf16 activations"),
         (f"{SHAPE} --format fp8_block --input_dtype fp8_e4m3", "x cannot be quantised"),
         (f"{SHAPE} --format mxfp8 --act_format bf16 --quantized_input", "x cannot be quantised"),
@@ -421,7 +434,7 @@ def test_info_lists_back_ends_and_formats(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert "reference" in printed
-    assert re.search(r"mxfp4 +4\.25 +bf16, fp8_token, mxfp8, mxfp4", printed)
+    assert re.search(r"mxfp4 +4\.25 +bf16, fp8_token, mxfp8, mxfp4, adaptive", printed)
 
 
 def test_the_demo_checks_and_times(monkeypatch, capsys):

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import moefuse as mf
+from layers import fewest_large
 from moefuse.bench import _routings as routings
 from moefuse.bench._flashinfer import ACTIVATION_TYPES
 from moefuse.bench._layer import Bench
@@ -128,6 +130,17 @@ def test_the_reference_follows_every_format(format, act_format, device, monkeypa
     if device.type == "cpu":
         # Far closer than activations in another format would be.
         assert result.error < (0.01 if act_format == "bf16" else 0.02)
+
+
+def test_an_adaptive_layers_short_last_pass_is_checked_and_counted_in_bf16(monkeypatch):
+    case = Case(SMALL, "nvfp4", "cpu", "adaptive")
+    large = fewest_large(Bench(case).layer)
+    monkeypatch.setattr(mf, "MoE", partial(mf.MoE, slice_tokens=large))
+    bench = Bench(case)
+    batch = bench.batch(large + large // 2)
+    assert bench.time(batch, ONCE).error < 0.02
+    work = count_work(batch)
+    assert work.fp8 and work.bf16_flops == pytest.approx(work.flops / 3, rel=0.02)
 
 
 @pytest.mark.parametrize(

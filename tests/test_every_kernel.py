@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import moefuse as mf
-from layers import PAIRS
+from layers import FAST_PAIRS, PAIRS, expected_of, fewest_large
 from moefuse.fuzz._layers import map_weights, random_arguments
 from moefuse.fuzz._oracle import route
 from oracle import Expected
@@ -29,7 +29,7 @@ def check(arguments, tokens, top_k, tactics=lambda layer: [None], poison=False, 
     x = torch.randn(tokens, layer.hidden_size, generator=generator).bfloat16()
     ids = torch.randint(-(tokens > 1), layer.num_experts, (tokens, top_k), generator=generator)
     routes = mf.Routes(ids.int(), torch.rand(ids.shape, generator=generator) + 0.25)
-    expected = Expected(arguments, x, routes, on_gpu=True)
+    expected = expected_of(layer, arguments, x, routes, on_gpu=True)
     inputs = x.cuda(), mf.Routes(routes.ids.cuda(), routes.weights.cuda())
     size = layer.workspace_size(tokens, top_k)
     for tactic in tactics(layer):
@@ -38,13 +38,13 @@ def check(arguments, tokens, top_k, tactics=lambda layer: [None], poison=False, 
         assert expected.mismatch(layer(*inputs, workspace=workspace).cpu()) is None, tactic
 
 
+def last_of_each_kernel(tactics):
+    return {tactic.kernel: tactic for tactic in tactics}.values()
+
+
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_every_gemm_kernel_on_ragged_sizes(pair):
     arguments = random_arguments(CPU, *pair, experts=2, hidden=272, intermediate=144, bias=True)
-
-    def last_of_each_kernel(tactics):
-        return {tactic.kernel: tactic for tactic in tactics}.values()
-
     check(arguments, 1, 2, lambda layer: last_of_each_kernel(layer.tactics(1, 2)[::-1]))
     check(
         arguments,
@@ -52,6 +52,15 @@ def test_every_gemm_kernel_on_ragged_sizes(pair):
         1,
         lambda layer: last_of_each_kernel(sorted(layer.tactics(170, 1), key=tile_tokens)),
     )
+
+
+@pytest.mark.parametrize("format", [format for format, _ in FAST_PAIRS])
+def test_an_adaptive_layers_kernels_on_ragged_sizes(format):
+    sizes = {"experts": 2, "hidden": 272, "intermediate": 144}
+    arguments = random_arguments(CPU, format, "adaptive", **sizes, bias=True)
+    large = fewest_large(mf.MoE(**arguments))
+    for n in (1, 9, large - 1, large):
+        check(arguments, n, 2, lambda layer, n=n: last_of_each_kernel(layer.tactics(n, 2)))
 
 
 def gemv_tactics(layer, top_k):
@@ -87,7 +96,9 @@ def test_a_whole_block_with_rings_that_go_round(format, tokens):
         assert expected.mismatch(layer(x.cuda()).cpu()) is None, tactic
 
 
-@pytest.mark.parametrize("pair", [("nvfp4", "fp8_token"), ("int4/32z", "bf16")], ids="-".join)
+@pytest.mark.parametrize(
+    "pair", [("nvfp4", "fp8_token"), ("nvfp4", "adaptive"), ("int4/32z", "bf16")], ids="-".join
+)
 def test_packing_and_unpacking_a_row(pair):
     arguments = random_arguments(CPU, *pair, experts=1, hidden=96, intermediate=96, bias=True)
     layer = mf.MoE(**map_weights(arguments, torch.Tensor.cuda), capacity=2)

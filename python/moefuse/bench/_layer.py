@@ -31,7 +31,7 @@ def measure(
     """Times the calls, then checks what the timed calls wrote."""
     timing = calls.time(effort)
     error = batch.error(calls.outputs, bare)
-    ok = error <= slack * tolerance(batch.problem.case.act_format)
+    ok = error <= slack * tolerance(batch.act_format)
     return Measurement(timing.median_us, timing.std_us, error, ok, calls.captured)
 
 
@@ -112,11 +112,14 @@ class Bench:
         for layer in self.layers:
             layer.force_tactic(tactic)
 
+    def _plan(self, tokens: int) -> mf.Plan:
+        return self.layer.plan(tokens, self.problem.case.workload.top_k)
+
     def first_pass(self, tokens: int) -> mf.PassPlan:
-        return self.layer.plan(tokens, self.problem.case.workload.top_k).passes[0]
+        return self._plan(tokens).passes[0]
 
     def batch(self, tokens: int, active_experts: float | None = None) -> Batch:
-        return Batch(self.problem, tokens, active_experts)
+        return Batch(self.problem, tokens, active_experts, self._plan(tokens))
 
     def _arguments(self, call: Call, bare: bool) -> tuple[Any, ...]:
         case = self.problem.case

@@ -60,10 +60,10 @@ def _pair_flops(case: Case) -> int:
     return 2 * workload.hidden * (workload.w1_rows + workload.intermediate)
 
 
-def _pair_bytes(case: Case) -> int:
+def _pair_bytes(case: Case, act_format: str) -> int:
     """h and the expert's result, written and read."""
     h, y = case.workload.intermediate, case.workload.hidden
-    return 2 * (_row_bytes(h, case.act_format) + _row_bytes(y, "bf16"))
+    return 2 * (_row_bytes(h, act_format) + _row_bytes(y, "bf16"))
 
 
 def _with_block(work: Work, batch: Batch) -> Work:
@@ -74,10 +74,12 @@ def _with_block(work: Work, batch: Batch) -> Work:
     return replace(
         work,
         flops=work.flops + dense + shared_flops,
-        bf16_flops=dense + (shared_flops if shared and shared.act_format == "bf16" else 0),
+        bf16_flops=work.bf16_flops
+        + dense
+        + (shared_flops if shared and shared.act_format == "bf16" else 0),
         bytes=work.bytes + block.nbytes - batch.calls[0].logits.nbytes,
         intermediate_bytes=work.intermediate_bytes
-        + (tokens * _pair_bytes(shared) if shared else 0),
+        + (tokens * _pair_bytes(shared, shared.act_format) if shared else 0),
     )
 
 
@@ -91,11 +93,14 @@ def count_work(batch: Batch) -> Work:
         call.logits.nbytes if case.from_logits else call.ids.nbytes + call.weights.nbytes
     )
     weight_bytes = batch.active_experts * batch.problem.expert_bytes
+    rest = batch.local_pairs * batch.bf16_rest / batch.tokens
     work = Work(
         flops=batch.local_pairs * _pair_flops(case),
         bytes=weight_bytes + x_bytes + routing_bytes + call.x.nbytes,
-        intermediate_bytes=batch.local_pairs * _pair_bytes(case),
-        fp8=case.act_format.startswith("fp8"),
+        intermediate_bytes=(batch.local_pairs - rest) * _pair_bytes(case, batch.act_format)
+        + rest * _pair_bytes(case, "bf16"),
+        fp8=batch.act_format.startswith("fp8"),
+        bf16_flops=rest * _pair_flops(case),
     )
     return _with_block(work, batch) if case.block else work
 

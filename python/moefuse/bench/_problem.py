@@ -117,12 +117,25 @@ class Problem:
 
 
 class Batch:
-    """Several calls of one size, each with inputs and a routing of its own."""
+    """Several calls of one size, each with inputs and a routing of its own.
 
-    def __init__(self, problem: Problem, tokens: int, active_experts: float | None = None) -> None:
+    `act_format` is the first pass's. An adaptive layer's `plan` may leave `bf16_rest` tokens for a
+    last pass in BF16.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        tokens: int,
+        active_experts: float | None = None,
+        plan: mf.Plan | None = None,
+    ) -> None:
         case, workload = problem.case, problem.case.workload
         self.problem = problem
         self.tokens = tokens
+        self.act_format = plan.act_format if plan else case.act_format
+        passes = plan.passes if plan else ()
+        self.bf16_rest = sum(each.tokens for each in passes if each.act_format != self.act_format)
         target = active_experts or expected_active_experts(workload, tokens, case.distribution)
         count = self._call_count(target)
         token_bytes = 4 * workload.hidden + 8 * workload.experts
@@ -185,16 +198,22 @@ class Batch:
             [t[rows] for t, rows in zip(tensors[own], self._samples[own], strict=True)]
         )
 
+    def _reference(self, copy: int) -> torch.Tensor:
+        inputs = [
+            self._sampled([getattr(call, name) for call in self.calls], copy)
+            for name in ("x", "ids", "weights")
+        ]
+        layer = self.problem.case.workload, self.problem.copies[copy]
+        rows = reference_rows(*layer, self.act_format, *inputs)
+        if self.bf16_rest:
+            tokens = torch.cat(self._samples[copy :: len(self.problem.copies)])
+            in_rest = tokens[:, None] >= self.tokens - self.bf16_rest
+            rows = torch.where(in_rest, reference_rows(*layer, "bf16", *inputs), rows)
+        return rows
+
     @cached_property
     def _expected(self) -> list[torch.Tensor]:
-        case = self.problem.case
-        inputs = [[getattr(call, name) for call in self.calls] for name in ("x", "ids", "weights")]
-        return [
-            reference_rows(
-                case.workload, weights, case.act_format, *(self._sampled(t, copy) for t in inputs)
-            )
-            for copy, weights in enumerate(self.problem.copies)
-        ]
+        return [self._reference(copy) for copy in range(len(self.problem.copies))]
 
     @cached_property
     def _expected_shared(self) -> torch.Tensor | None:

@@ -9,17 +9,17 @@ from rich.console import Console
 from rich.table import Table
 
 from moefuse.bench._compare import block_over_floor, geometric_means
-from moefuse.bench._results import OURS, Row, is_block
+from moefuse.bench._results import ADAPTIVE, OURS, Row, is_block
 from moefuse.bench._workloads import usual_act_format
 
 
 def layer_label(row: Row) -> str:
     """The workload and format, and whatever else sets the row apart from the usual run."""
+    act_format = "adaptive" if (row["setting"] or "").endswith(ADAPTIVE) else row["act_format"]
     words: list[Any] = [
         row["workload"],
         row["format"] + (f"/{row['group_size']}" if row["group_size"] else ""),
-        row["act_format"] not in (usual_act_format(row["format"]), "auto")
-        and f"x {row['act_format']}",
+        act_format not in (usual_act_format(row["format"]), "auto") and f"x {act_format}",
         row["distribution"] != "uniform" and row["distribution"],
         "block" if is_block(row) else row["routing_method"] != "precomputed" and "from logits",
         row["autotune"] and "tuned",

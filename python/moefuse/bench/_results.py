@@ -16,6 +16,8 @@ SCHEMA = 1
 # A whole block's row, which has BLOCK_COLUMNS too. A reader of layers' rows cannot take it for one.
 BLOCK_SCHEMA = 2
 OURS = "moefuse"
+# Ends the `setting` of an adaptive layer's row, whose `act_format` is that of its first pass.
+ADAPTIVE = " act_format=adaptive"
 
 # A column that does not apply to a row holds None.
 Row = dict[str, Any]

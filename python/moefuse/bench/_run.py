@@ -16,7 +16,7 @@ from moefuse.bench._peers import pool
 from moefuse.bench._peers.worker import Cell, Outcome
 from moefuse.bench._problem import Batch
 from moefuse.bench._reference import tolerance
-from moefuse.bench._results import BLOCK_COLUMNS, BLOCK_SCHEMA, OURS, Row, new_row
+from moefuse.bench._results import ADAPTIVE, BLOCK_COLUMNS, BLOCK_SCHEMA, OURS, Row, new_row
 from moefuse.bench._timing import Effort
 from moefuse.bench._workloads import Case
 
@@ -71,9 +71,13 @@ def _block_columns(case: Case) -> Row:
     return columns
 
 
+def _act_columns(format: str, act_format: str) -> Row:
+    fp4_mode = format if act_format == format else f"{format}_{act_format}"
+    return {"act_format": act_format, "fp4_mode": fp4_mode if format.endswith("fp4") else None}
+
+
 def _case_row(job: Job, case: Case, tokens: int, cell: int) -> Row:
     workload = case.workload
-    fp4_mode = case.format if case.act_format == case.format else f"{case.format}_{case.act_format}"
     return new_row(
         **job.columns,
         **_routing_columns(case),
@@ -85,7 +89,7 @@ def _case_row(job: Job, case: Case, tokens: int, cell: int) -> Row:
         device=next(d.name for d in mf.devices() if d.device == torch.device(case.device)),
         workload=workload.name,
         format=case.format,
-        act_format=case.act_format,
+        **_act_columns(case.format, case.act_format),
         group_size=case.group_size,
         distribution=case.distribution,
         num_tokens=tokens,
@@ -98,7 +102,6 @@ def _case_row(job: Job, case: Case, tokens: int, cell: int) -> Row:
         use_routing_scales_on_input=workload.weight_on_input,
         activation_type=ACTIVATION_TYPES[workload.activation],
         weight_dtype="bfloat16" if case.format == "bf16" else case.format,
-        fp4_mode=fp4_mode if case.format.endswith("fp4") else None,
         input_dtype=case.input_dtype,
         quantized_input=case.quantized_input,
         random_seed=case.seed,
@@ -173,7 +176,9 @@ class Run:
         active_experts = self._active_experts(job.case, tokens)
         batch = bench.batch(tokens, active_experts)
         plan = bench.first_pass(tokens)
-        row.update(_work_columns(batch), autotune=plan.tuned, setting=describe_tactic(plan.tactic))
+        setting = describe_tactic(plan.tactic) + ADAPTIVE * (job.case.act_format == "adaptive")
+        row.update(_work_columns(batch), autotune=plan.tuned, setting=setting)
+        row.update(_act_columns(job.case.format, plan.act_format))
         cells.append(Cell(row["cell"], tokens, active_experts, job.effort(tokens), job.cuda_graph))
         result = bench.time(batch, job.effort(tokens), job.cuda_graph)
         done = _with_result(row, result, job.allow_mismatch)

@@ -96,7 +96,7 @@ class Case:
         case = replace(self, workload=replace(self.workload, **alone), block=False)
         if shared.bf16:
             return replace(case, format="bf16", act_format="bf16", group_size=None)
-        return case
+        return replace(case, act_format="bf16") if self.act_format == "adaptive" else case
 
 
 def usual_act_format(format: str) -> str:

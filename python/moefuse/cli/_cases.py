@@ -292,6 +292,8 @@ def cases(args: argparse.Namespace) -> list[Case]:
             raise NotImplementedError(
                 f"{format} weights do not run with {act_format} activations; see `moefuse info`"
             )
+        if quantized_input and act_format == "adaptive":
+            raise ValueError("--act_format adaptive takes plain x; drop the quantised input")
         if quantized_input and (
             act_format == "bf16" or (act_format == "auto" and not _auto_may_be_fp8(format, args))
         ):

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     formats = Table("Weight format", "Bits a weight", "Activation formats", box=box.SIMPLE_HEAD)
     for name in dict.fromkeys(weight_format(str(name)) for name in lib.format_bits()):
         bits = 8 * mf.bytes_per_element(name, _COLUMNS)
-        paired = (act for act in ACT_FORMATS if mf.is_supported(name, act))
+        paired = (act for act in [*ACT_FORMATS, "adaptive"] if mf.is_supported(name, act))
         formats.add_row(name, f"{bits:.4g}", ", ".join(paired))
     Console(markup=False, highlight=False).print(devices, formats)
     return 0

@@ -44,14 +44,20 @@ def _votes(excess: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
 class Bounds:
     """For MoE(**arguments)(x, routes). `a + b` bounds the sum of two layers' results.
 
-    `on_gpu` admits the roundings that docs/formats.md states for a GPU. By default x decides.
+    `on_gpu` admits the roundings that docs/formats.md states for a GPU. By default x decides. The
+    rows outside the mask `only` are zero.
     """
 
     def __init__(
-        self, arguments: Arguments, x: torch.Tensor, routes: mf.Routes, on_gpu: bool | None = None
+        self,
+        arguments: Arguments,
+        x: torch.Tensor,
+        routes: mf.Routes,
+        on_gpu: bool | None = None,
+        only: torch.Tensor | None = None,
     ) -> None:
         x = x.flatten(0, -2)
-        pairs = Pairs(arguments, x, routes, x.is_cuda if on_gpu is None else on_gpu)
+        pairs = Pairs(arguments, x, routes, x.is_cuda if on_gpu is None else on_gpu, only)
 
         def by_token(values: torch.Tensor) -> torch.Tensor:
             sums = values.new_zeros(len(values), len(x), values.shape[2])
@@ -63,6 +69,23 @@ class Bounds:
         self._term_squares = by_token(pairs.terms.norm(dim=-1, keepdim=True) ** 2)[..., 0]
         # An expert that a token names twice takes the same steps twice.
         self._step_squares = by_token(pairs.step_squares * pairs.repeats[:, None])[..., 0]
+
+    @classmethod
+    def as_planned(
+        cls,
+        plan: mf.Plan,
+        arguments: Arguments,
+        x: torch.Tensor,
+        routes: mf.Routes,
+        on_gpu: bool | None = None,
+    ) -> "Bounds":
+        """For an adaptive layer, each of whose passes has the format that `plan` gives it."""
+        formats = [each.act_format for each in plan.passes for _ in range(each.tokens)]
+        parts = []
+        for format in dict.fromkeys(formats):
+            only = torch.tensor([each == format for each in formats], device=x.device)
+            parts.append(cls(arguments | {"act_format": format}, x, routes, on_gpu, only))
+        return sum(parts[1:], parts[0])
 
     def __add__(self, other: "Bounds") -> "Bounds":
         """Each layer rounds h in a way of its own, so the ways multiply."""

@@ -111,7 +111,7 @@ def random_arguments(
         w1 = random_weights(format, (experts, rows, hidden), random, gains[0])
     w2 = random_weights(w2_format or format, (experts, hidden, intermediate), random, gains[1])
     arguments = {"w1": w1, "w2": w2, "act_format": act_format}
-    if act_format == "fp8_token":
+    if act_format in ("fp8_token", "adaptive"):
         arguments["allow_requantize"] = True
     if bias:
         arguments["w1_bias"] = random.normal(experts, rows).bfloat16() / 2

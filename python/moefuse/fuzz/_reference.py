@@ -51,18 +51,24 @@ class Pairs:
 
     `terms` is what each adds to its token's row: [ways, pairs, H], for the ways in which h may be
     rounded. `step_squares` is the square of how far the steps could move it. `repeats` says how
-    often its token names its expert.
+    often its token names its expert. `only` is a mask of the tokens to take.
     """
 
     def __init__(
-        self, arguments: oracle.Arguments, x: torch.Tensor, routes: mf.Routes, on_gpu: bool
+        self,
+        arguments: oracle.Arguments,
+        x: torch.Tensor,
+        routes: mf.Routes,
+        on_gpu: bool,
+        only: torch.Tensor | None = None,
     ) -> None:
         self._arguments = arguments
         self._act_format = arguments["act_format"]
         self._on_gpu = on_gpu
 
         experts, weights = oracle.local_slots(arguments, routes)
-        tokens, slots = (experts >= 0).nonzero(as_tuple=True)
+        is_taken = experts >= 0 if only is None else (experts >= 0) & only[:, None]
+        tokens, slots = is_taken.nonzero(as_tuple=True)
         self.experts, order = experts[tokens, slots].sort(stable=True)
         self.tokens, self.slots = tokens[order], slots[order]
         self.repeats = (experts[self.tokens] == self.experts[:, None]).sum(1)
