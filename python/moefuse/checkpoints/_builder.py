@@ -51,16 +51,17 @@ class Options:
 
     def refuse_misfit(self, config: Config) -> None:
         """Raises, with no weights read, if the experts' rows cannot be quantised as asked."""
+        for key, size in config.routed_sizes.items():
+            self.refuse_rows(size, config.settings.describe(key))
+
+    def refuse_rows(self, size: int, setting: str) -> None:
         if self.quantize is None:
             return
-        for key, size in config.routed_sizes.items():
-            row = torch.ones(1, 1, size, dtype=torch.bfloat16, device="cpu")
-            try:
-                quantize(row, self.quantize, group_size=self.group_size)
-            except ValueError as error:
-                raise ValueError(
-                    f"{config.settings.describe(key)}, so quantize={self.quantize!r} fails: {error}"
-                ) from None
+        row = torch.ones(1, 1, size, dtype=torch.bfloat16, device="cpu")
+        try:
+            quantize(row, self.quantize, group_size=self.group_size)
+        except ValueError as error:
+            raise ValueError(f"{setting}, so quantize={self.quantize!r} fails: {error}") from None
 
 
 class Routed(Protocol):

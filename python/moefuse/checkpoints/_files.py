@@ -4,6 +4,8 @@ import bisect
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -27,6 +29,7 @@ _SINGLE_FILE = "model.safetensors"
 _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 _COMPANIONS_BELOW = ("additional_chat_templates/*.jinja",)
 _OF_WEIGHTS = re.compile(r"config\.json|.*\.index\.json|.*quant.*config\.json")
+_BYTES_PER_NAME = 1 << 16  # Reading this many takes longer than parsing a name in a header.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _GGUF = "GGUF is not supported; use the model's safetensors release"
 
@@ -71,6 +74,8 @@ class Files:
         self._folder /= self._subfolder
         self._hub_failure: OSError | None = None
         self._open: dict[str, Any] = {}
+        self._unpaid: dict[str, int] = {}  # The bytes still to read, to repay opening each shard.
+        self._is_reading = False
         self._stamps: dict[str, tuple[int, int]] = {}
         config = self.json(_CONFIG)
         if config is None:
@@ -198,6 +203,7 @@ class Files:
                     f"{path}, which holds {wanted}, is cut off or is not a safetensors file "
                     f"({error}); download it again"
                 ) from error
+            self._unpaid[shard] = _BYTES_PER_NAME * len(self._open[shard].keys())
         return self._open[shard]
 
     def __contains__(self, name: str) -> bool:
@@ -214,9 +220,11 @@ class Files:
             raise self.error(name, "is missing")
         shard = self._shard(self._shards[name], name)
         try:
-            return shard.get_tensor(name)
+            tensor = shard.get_tensor(name)
         except SafetensorError as error:
             raise self.error(name, f"cannot be read ({error})") from error
+        self._unpaid[self._shards[name]] -= tensor.nbytes
+        return tensor
 
     def where(self, name: str) -> str:
         """The file and the tensor, for the start of a message."""
@@ -228,4 +236,18 @@ class Files:
 
     def close(self) -> None:
         """Unmaps the shards once their tensors are dropped. They are opened again if needed."""
-        self._open.clear()
+        kept = [shard for shard in self._open if self._is_reading and self._unpaid[shard] > 0]
+        self._open = {shard: self._open[shard] for shard in kept}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Until it ends, `close` spares a shard of which little has been read.
+
+        Opening one parses its whole header, so doing that for each layer would take quadratic time.
+        """
+        self._is_reading = True
+        try:
+            yield
+        finally:
+            self._is_reading = False
+            self.close()

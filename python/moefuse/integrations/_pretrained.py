@@ -1,43 +1,46 @@
-"""Builds a transformers model around moefuse's blocks.
+"""Builds a transformers model around moefuse's layers.
 
 transformers supplies the model's code but reads no tensor: its loader expands quantised experts and
 misreads some dialects, and it only warns about tensors that are missing or left over.
 """
 
 import os
-import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from moefuse._quantized import bytes_per_element
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._builder import Options
-from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
+from moefuse.checkpoints._config import AnyConfig, Config
+from moefuse.checkpoints._dialects import Dialect, declared_format
+from moefuse.checkpoints._families import FAMILIES, WRAPPERS
 from moefuse.checkpoints._files import Files
-from moefuse.checkpoints._matrix import FLOATS, Stored
-from moefuse.checkpoints._packed import usable_device
+from moefuse.checkpoints._matrix import FLOATS
+from moefuse.checkpoints._packed import Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
-from moefuse.integrations._agreement import check_blocks
+from moefuse.checkpoints._settings import Settings
+from moefuse.integrations._find_experts import Found
+from moefuse.integrations._origins import Origins
+from moefuse.integrations._placement import DeviceMap, Placement, parents
+from moefuse.integrations._skeleton import build_skeleton
+from moefuse.integrations._stand_ins import Replaced
+from moefuse.integrations._tensors import TensorReader, compute_buffers
 
 if TYPE_CHECKING:
     import torch.distributed as dist
     from transformers import PreTrainedModel
 
-_INSTALL = "from_pretrained needs `pip install 'transformers>=5.17'`"
-# Among these, the implementations may name code on the hub.
-_DROPPED_SETTINGS = re.compile(r"_.*|.*_implementation|auto_map|model_type|quantization_config")
-# Recomputed, or only for a quantised key-value cache.
-_UNUSED_TENSORS = re.compile(r".*\.(rotary_emb\.inv_freq|(q|k|v|kv|prob)_(scale|zero_point))")
 
+class Provenance(NamedTuple):
+    """Where a loaded model came from. It is the model's `_provenance`."""
 
-class _PairBlock(Block):
-    """For the decoder layers that also expect router scores, and discard them."""
-
-    def forward(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> Any:
-        return super().forward(x, input_ids), None
+    files: Files
+    experts: dict[str, Found]  # By the path of the Packed module that holds them.
+    origins: Origins  # Of every other tensor.
 
 
 def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -> None:
@@ -54,140 +57,67 @@ def _refuse_saving(*arguments: Any, **options: Any) -> None:
 
 def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
     """Experts and routers are neither parameters nor buffers, so transformers would omit them."""
-    blocks: list[Any] = [module for module in model.modules() if isinstance(module, Block)]
-    held = sum(block.nbytes + block.router.weight.nbytes for block in blocks)
+    packed: list[Any] = [module for module in model.modules() if isinstance(module, Packed)]
+    routers: list[Any] = [module.router for module in packed if isinstance(module, Block)]
+    held = sum(each.nbytes for each in packed) + sum(each.weight.nbytes for each in routers)
     return held + model.__class__.get_memory_footprint(model, return_buffers)
 
 
-def _require_rotary_dim(model: Any, checkpoint: Checkpoint, size: int) -> None:
-    found = {2 * len(each) for name, each in model.named_buffers() if name.endswith(".inv_freq")}
-    if found != {size}:
-        raise NotImplementedError(
-            f"{checkpoint.text.describe('rotary_dim')}, but with the other settings transformers' "
-            f"{checkpoint.model_type} rotates {max(found, default=0)} elements of each head"
-        )
+def _read_config(files: Files) -> AnyConfig:
+    """With its family's row, if there is one."""
+    config = AnyConfig(Settings(files.config, files.path()), files.json)
+    top, text = (each.get("model_type", str) for each in (config.top, config.text))
+    if top not in WRAPPERS and text not in FAMILIES:
+        return config
+    row = Config(config.top, files.json)
+    row.refuse_unsupported()
+    return row
 
 
-def _build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
-    """The model on the meta device."""
-    try:
-        from huggingface_hub.errors import StrictDataclassError
-        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, __version__
-    except ImportError as error:
-        raise ImportError(_INSTALL) from error
-    if tuple(map(int, __version__.split(".")[:2])) < (5, 17):
-        raise ImportError(f"transformers is {__version__}; {_INSTALL}")
-
-    settings = {
-        key: value
-        for key, value in checkpoint.text.values.items()
-        if not _DROPPED_SETTINGS.fullmatch(key)
-    }
-    settings["output_router_logits"] = False  # They feed a training loss.
-    rotary_dim = checkpoint.text.get("rotary_dim", int)
-    try:
-        model_type = checkpoint.family.model_type or checkpoint.model_type
-        config = AutoConfig.for_model(model_type, **settings)
-    except (StrictDataclassError, AttributeError, TypeError) as error:
-        raise ValueError(f"{checkpoint.files.path()}: {' '.join(str(error).split())}") from error
-    if rotary_dim and getattr(config, "rope_parameters", None):  # transformers 5.17 ignores it.
-        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / head)
-    config.name_or_path = checkpoint.files.source
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
-    if rotary_dim is not None:
-        _require_rotary_dim(model, checkpoint, rotary_dim)
-    if generation := checkpoint.files.json("generation_config.json"):
-        model.generation_config = GenerationConfig.from_dict(generation)
-    return model
+def _sizer(quantization: Settings, options: Options) -> Callable[[str, torch.Tensor], int]:
+    """Estimates a tensor's bytes once it is loaded."""
+    format = options.quantize or declared_format(quantization)[0] or "bf16"
+    each = bytes_per_element(format, 128, group_size=32 if format == "int4" else None)
+    return lambda name, tensor: (
+        int(tensor.numel() * each) if ".experts." in name and tensor.ndim == 3 else tensor.nbytes
+    )
 
 
-def _compute_buffers(model: Any, device: torch.device) -> None:
-    """Fills the buffers that no checkpoint holds, such as the rotary frequencies."""
-    names = [name.rpartition(".") for name, _ in model.named_non_persistent_buffers()]
-    for path, _, name in names:
-        module = model.get_submodule(path)
-        setattr(module, name, torch.empty_like(getattr(module, name), device=device))
-    model.initialize_weights()  # Costs nothing for the tensors that are still on the meta device.
+def _steps(
+    model: Any, source: Provenance, replace: Callable[[str], None], reader: TensorReader
+) -> list[tuple[int, Callable[[], None]]]:
+    """All the reading, in the model's order, each step with its number of elements."""
+    origins = source.origins
+    steps: dict[str, tuple[int, Callable[[], None]]] = {}
+    for name, tensor in model.state_dict().items():
+        path = next((each for each in parents(name) if each in source.experts), None)
+        if name not in origins.wanted:
+            if path is not None:
+                done = steps.get(path, (0,))[0]
+                steps[path] = (done + tensor.numel(), partial(replace, path))
+        elif name in origins or origins.tie_of(name) is None:
+            origin = origins.require(name)
+            steps[origin.targets[0]] = (tensor.numel(), partial(reader.load, origin))
+    return list(steps.values())
 
 
-class _Loader:
-    """Fills a skeleton with everything but the MoE blocks."""
+def _run(steps: list[tuple[int, Callable[[], None]]], files: Files, shows_progress: bool) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, device: torch.device) -> None:
-        self._checkpoint = checkpoint
-        self._files = checkpoint.files
-        self._model = model
-        self._device = device
-        self.unread = set(self._files.names(checkpoint.root))
-        self._fp32_names = list(model._get_dtype_plan(model.dtype))
-
-    def _stored_name(self, path: str) -> str:
-        """From the path of a module."""
-        root = self._checkpoint.root
-        if not path.startswith("model."):  # The head is beside the decoder.
-            return ("language_model." if root.startswith("language_model.") else "") + path
-        return root + path.removeprefix("model.")
-
-    def _assign(
-        self, module: torch.nn.Module, path: str, role: str, value: torch.Tensor, copy: bool = True
-    ) -> None:
-        """A view of the mapped file needs `copy`: it is unaligned, and changes with the file."""
-        old = getattr(module, role)
-        wide = any(name in f"{path}.{role}" for name in self._fp32_names)
-        dtype = torch.float32 if wide else old.dtype
-        value = value.to(self._device, dtype, copy=copy)
-        if isinstance(old, torch.nn.Parameter):
-            value = torch.nn.Parameter(value, requires_grad=False)
-        setattr(module, role, value)
-
-    def _load_linear(self, module: torch.nn.Linear, path: str) -> None:
-        prefix = self._stored_name(path)
-        shape = (module.out_features, module.in_features)
-        matrix = self._checkpoint.matrix(prefix, *shape, has_bias=module.bias is not None)
-        weight = matrix.dequantize(module.weight.dtype, self._device)
-        self._assign(module, path, "weight", weight, copy=False)
-        if matrix.bias is not None:
-            self._assign(module, path, "bias", matrix.bias)
-        self.unread.difference_update(self._files.names(prefix + "."))
-
-    def load(self, root: torch.nn.Module, root_path: str) -> None:
-        """Loads whatever under `root` is still on the meta device."""
-        for path, module in root.named_modules(prefix=root_path):
-            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-            empty = {role: tensor for role, tensor in own if tensor.is_meta}
-            if not empty:
-                continue
-            prefix = self._stored_name(path)
-            is_tied = f"{path}.weight" in self._model.all_tied_weights_keys
-            if is_tied and not self._files.names(prefix + "."):
-                continue
-            if isinstance(module, torch.nn.Linear):
-                self._load_linear(module, path)
-                continue
-            stored = Stored(self._files, prefix, (0, 0))
-            for role, tensor in empty.items():
-                self._assign(module, path, role, stored.take(role, FLOATS, *tensor.shape))
-                self.unread.discard(stored.name(role))
-        self._files.close()
-
-    def finish(self) -> None:
-        for target, source in self._model.all_tied_weights_keys.items():
-            if self._model.get_parameter(target).is_meta:
-                path, _, role = target.rpartition(".")
-                setattr(self._model.get_submodule(path), role, self._model.get_parameter(source))
-        for name in sorted(self.unread):
-            layer = re.match(r"layers\.(\d+)\.", name.removeprefix(self._checkpoint.root))
-            is_draft_head = layer and int(layer[1]) >= self._checkpoint.num_layers
-            if not (is_draft_head or ".mtp." in name or _UNUSED_TENSORS.fullmatch(name)):
-                raise self._files.error(name, "is left over: the model has no such tensor")
+    with files.reading(), Progress(console=Console(stderr=True), disable=not shows_progress) as bar:
+        task = bar.add_task(f"Loading {files.source}", total=sum(size for size, _ in steps))
+        for size, step in steps:
+            step()
+            files.close()
+            bar.advance(task, size)
 
 
 def from_pretrained(
     path: str | os.PathLike[str],
     *,
     device: torch.device | str = "cpu",
+    device_map: DeviceMap | None = None,
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
@@ -205,14 +135,17 @@ def from_pretrained(
 ) -> "PreTrainedModel":
     """Loads a transformers causal language model whose MoE blocks run through moefuse.
 
-    The experts stay packed. Everything else is held in `dtype`, by default the checkpoint's. The
-    other arguments are those of `load_block`.
+    The experts stay packed. Everything else is held in `dtype`, by default the checkpoint's.
+    `device_map` is a device, a strategy such as "auto", or a device for each module. The
+    arguments are those of `load_block`.
     """
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype!r}, but must be torch.bfloat16, float16 or float32")
     options = Options(
         quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
     )
+    if device_map is not None and str(device) != "cpu":
+        raise ValueError(f"device is {device!r} and device_map is {device_map!r}; give only one")
     device = usable_device(device)
     files = Files(
         path,
@@ -222,34 +155,33 @@ def from_pretrained(
         local_files_only=local_files_only,
         subfolder=subfolder,
     )
-    checkpoint = Checkpoint(files)
-    family = checkpoint.family
-    model = _build_skeleton(checkpoint, dtype or checkpoint.dtype, attn_implementation)
-    attribute = family.module or family.block
-    modules = (getattr(layer, attribute, None) for layer in model.model.layers)
-    blocks = {index: module for index, module in enumerate(modules) if hasattr(module, "experts")}
-    check_blocks(blocks, model.config, checkpoint)
-    _compute_buffers(model, device)
-    loader = _Loader(checkpoint, model, device)
+    config = _read_config(files)
+    dialect = Dialect(quantization := config.quantization())
+    model, wrapper = build_skeleton(config, files, dtype or config.dtype, attn_implementation)
+    replaced = Replaced(model, config, options)
+    places = device if device_map is None else device_map
+    placement = Placement(places, model, replaced.modules, _sizer(quantization, options))
+    if placement.is_split and parallel:
+        raise ValueError(f"parallel is {parallel!r}, so device_map must name one device")
 
-    layers: Iterable[tuple[int, Any]] = list(enumerate(model.model.layers))
-    if progress and options.parallel.rank.index == 0:
-        from rich.console import Console
-        from rich.progress import track
+    # Up to here only configs have been read, and up to _run only names.
+    origins = Origins(files, model, wrapper)
+    source = Provenance(files, replaced.locate(files, dialect, origins), origins)
 
-        layers = track(layers, f"Loading {checkpoint.files.source}", console=Console(stderr=True))
-    for index, layer in layers:
-        if index in blocks:
-            if index not in checkpoint.moe_layers:
-                name = f"{checkpoint.prefix(index)}{family.router}.weight"
-                raise checkpoint.files.error(name, "is missing")
-            kind = _PairBlock if family.returns_pair else Block
-            setattr(layer, attribute, kind(StoredBlock(checkpoint, index), options, device))
-            loader.unread.difference_update(checkpoint.files.names(checkpoint.prefix(index)))
-        loader.load(layer, f"model.layers.{index}")
-    loader.load(model, "")
-    loader.finish()
-    model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+    def replace(path: str) -> None:
+        found, device = source.experts[path], placement.device(path)
+        model.set_submodule(path, replaced.build(path, found, files, options, device))
+
+    reader = TensorReader(model, origins, files, dialect, placement)
+    steps = _steps(model, source, replace, reader)
+    compute_buffers(model, placement)
+    _run(steps, files, progress and options.parallel.rank.index == 0)
+    reader.tie(replaced.modules.keys() - source.experts.keys())
+    if device_map is not None:
+        placement.connect(model)
+    if replaced.are_blocks:
+        model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+    model._provenance = source
     model.save_pretrained = _refuse_saving
     # Without the proxy, a deleted model would keep its memory until the next garbage collection.
     model.get_memory_footprint = partial(_memory_footprint, weakref.proxy(model))
