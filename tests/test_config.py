@@ -196,6 +196,7 @@ REPORTED = [
 
 @pytest.mark.parametrize("folder", REPORTED)
 def test_reported_checkpoints(vectors, folder):
+    assert {path.parent.name for path in vectors.glob("reported/*/config.json")} == {*REPORTED}
     pytest.importorskip("transformers")
     path = vectors / "reported" / folder
     expected = load_file(path / "expected.safetensors")

@@ -10,6 +10,10 @@ from checkpoint_tools import Draft, random_model, relative_error
 from dialects import DIALECTS
 from families import RELEASES, build_model, random_tokens
 from formula_block import BLOCK, PROJECTIONS, FormulaBlock
+from moefuse.checkpoints._dialects import Dialect
+from moefuse.checkpoints._files import Files
+from moefuse.checkpoints._settings import Settings
+from moefuse.checkpoints._stored_experts import StoredExperts
 from samples import COMMON, FAMILIES, IN_TRANSFORMERS
 
 
@@ -111,6 +115,21 @@ def test_a_stack_for_each_projection(tmp_path, device, dialect):
     block = mf.load_block(draft.save(tmp_path), device=device)
     assert block.formats == (DIALECTS[dialect].runs_as,) * 2
     written.assert_held_by(block)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_square_stacks_without_a_gate(tmp_path, transposed):
+    written = FormulaBlock(DIALECTS["fp8-block"].settings, ["fp8-block"] * 3, width=256)
+    stack_experts(written, as_transformers, fuse=False)
+    draft = written.draft
+    draft.tensors = {k: v.mT if transposed else v for k, v in draft.tensors.items()}
+    files = Files(draft.save(tmp_path))
+    dialect = Dialect(Settings(draft.config["quantization_config"], files.path()))
+    shape = {"count": 3, "hidden": 256, "width": 256, "projections": PROJECTIONS[1:]}
+    stored = StoredExperts(files, dialect, f"{BLOCK}.", transposed=transposed, **shape)
+    for index, (_, *values) in enumerate(written.values):
+        found = [each.dequantize(torch.float32, "cpu") for each in stored.expert(index)]
+        torch.testing.assert_close(found, values, rtol=0, atol=0)
 
 
 def test_experts_that_are_stored_twice(tmp_path):

@@ -19,7 +19,8 @@ class StoredExperts:
 
     `projections` names gate, up and down, or up and down, within `{module}.N`. `stacks` names the
     tensors that hold all experts: one for each projection, or gate and up in one. transformers'
-    own names for either are understood too.
+    own names for either are understood too. `transposed` says that stacks of single projections are
+    [E, K, N], which their shapes would not show when H = I.
     """
 
     def __init__(
@@ -35,12 +36,13 @@ class StoredExperts:
         projections: Sequence[str] = PROJECTIONS,
         stacks: Sequence[str] = (),
         interleaved: bool = False,
+        transposed: bool = False,
         biases: bool = False,
     ) -> None:
         self.files, self.prefix, self.module = files, prefix, module
         self._read = partial(dialect.read, has_bias=biases)
         self.count, self._hidden, self._width = count, hidden, width
-        self.interleaved = interleaved
+        self.interleaved, self._transposed = interleaved, transposed
         size = len(projections)
         found = self._present(f"{module}.0.", projections, PROJECTIONS[-size:])
         self.projections = found or tuple(projections)
@@ -68,6 +70,8 @@ class StoredExperts:
 
     def is_transposed(self) -> bool:
         """Stacks are [E, N, K] or [E, K, N]. Only both shapes together tell when H = I or 2I."""
+        if len(self.stacks) == len(self.projections):
+            return self._transposed
         names = [self.prefix + name for name in self.stacks if self.prefix + name in self.files]
         last_sizes = [self.files.tensor(name).shape[-1:] for name in names]
         return last_sizes == [(2 * self._width,), (self._hidden,)]
@@ -83,7 +87,8 @@ class StoredExperts:
             return self._fused(index)
         shapes = [(width, hidden)] * (len(self.projections) - 1) + [(hidden, width)]
         names = self.stacks or [f"{self.module}.{index}.{name}" for name in self.projections]
-        stored = partial(Stored, files, expert=index if self.stacks else None, experts=self.count)
+        stored = partial(Stored, files, experts=self.count, transposed=self._transposed)
+        stored = partial(stored, expert=index) if self.stacks else stored
         expert = tuple(
             self._read(stored(self.prefix + name, shape))
             for name, shape in zip(names, shapes, strict=True)

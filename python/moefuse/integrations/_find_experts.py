@@ -34,8 +34,8 @@ def _reader(
 ) -> StoredExperts:
     count, hidden, width = sizes(module)
     shape = {"count": count, "hidden": hidden, "width": width, "biases": module.has_bias}
-    interleaved = not module.is_concatenated
-    return StoredExperts(files, dialect, prefix, interleaved=interleaved, **shape, **layout)
+    layout |= {"interleaved": not module.is_concatenated, "transposed": module.is_transposed}
+    return StoredExperts(files, dialect, prefix, **shape, **layout)
 
 
 def _default_projections(module: Any) -> tuple[str, ...]:
