@@ -108,6 +108,14 @@ def test_the_fast_mode_passes(samples, folder, device, capsys):
     assert "fp8_token" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("folder", FOUR_BITS)
+@pytest.mark.parametrize(("tokens", "row"), [(2, r"bf16 .* 1\.5%"), (1024, r"fp8_token .* 12\.0%")])
+def test_adaptive_blocks_have_the_limit_of_their_plan(samples, folder, device, tokens, row, capsys):
+    flags = f"--device {device} --act_format adaptive --allow_requantize --tokens {tokens}"
+    assert main(["check", str(samples.path(folder)), *flags.split()]) == 0
+    assert re.search(row, capsys.readouterr().out)
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxint4"])
 def test_the_reference_rounds_as_the_fast_mode_does(format):
     weights = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))

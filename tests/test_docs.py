@@ -52,7 +52,8 @@ def test_the_support_table_is_the_librarys():
     formats = {weight_format(name) for name in CODE_BITS}
     assert formats == {each.split("/")[0] for each in FORMATS}, "the tests leave out a format"
     for format in formats:
-        cells = ", ".join(f"`{each}`" for each in ACT_FORMATS if mf.is_supported(format, each))
+        paired = (each for each in [*ACT_FORMATS, "adaptive"] if mf.is_supported(format, each))
+        cells = ", ".join(f"`{each}`" for each in paired)
         assert f"\n| `{format}` | {cells} |\n" in read("docs/api.md")
 
 

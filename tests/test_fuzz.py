@@ -31,8 +31,10 @@ CURATED = {
     174: {"format": "mxint4", "input": "logits"},
     177: {"format": "mxint4", "input": "logits", "method": "deepseek_v3"},
     180: {"tokens": 1, "router_weight": True, "shared_gate": True, "replayed": True},
+    406: {"act_format": "adaptive", "format": "mxfp4", "tokens": 703, "slice_tokens": 229},
     515: {"method": "hash", "unfinalized": True},
     981: {"format": "bf16", "shared_experts": 2, "replayed": True},
+    1124: {"act_format": "adaptive", "format": "nvfp4", "slice_tokens": 742, "shard": "map"},
     3890: {"act_format": "fp8_block", "intermediate": 32, "tokens": 303},  # Exact ties in h.
 }
 # Four-bit weights with gate rows first, and tokens for expert 0. All but the last have four-bit
@@ -53,7 +55,7 @@ def test_a_few_hundred_seeds_reach_every_choice():
     traits = [draw_case(seed).traits for seed in range(400)]
     for name, choices in {
         "format": FORMATS + INT4_FORMATS,
-        "act_format": ACT_FORMATS,
+        "act_format": [*ACT_FORMATS, "adaptive"],
         "activation": ACTIVATIONS,
         "method": METHODS,
         "input": ["logits", "routes", "packed"],

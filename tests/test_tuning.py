@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import moefuse as mf
-from layers import SOME_PAIRS, random_input, random_layer
+from layers import SOME_PAIRS, expected_of, fewest_large, random_input, random_layer
 from oracle import Expected
 
 ROUTER = mf.Router("softmax", 2)
@@ -43,6 +43,23 @@ def test_tuned_calls_match(backend, pair, skewed):
         Expected(arguments, x, routes).check(layer(x, routes))
     assert not layer.plan(130).passes[0].tuned
     assert not layer.plan(17, 3).passes[0].tuned
+
+
+def test_an_adaptive_layer_is_tuned_on_both_sides_of_its_switch(backend, tmp_path):
+    arguments = random_layer(backend, "nvfp4", "adaptive", router=ROUTER)
+    large, path = fewest_large(mf.MoE(**arguments)), tmp_path / "tuning.json"
+    results = mf.MoE(**arguments).tune([1, large // 2, large + 5], path=path)
+    layer = mf.MoE(**arguments)
+    assert layer.load_tuning(path) == 3
+    for result, format in zip(results, ["bf16", "bf16", "fp8_token"], strict=True):
+        planned = mf.PassPlan(0, result.tokens, result.tactic, True, format)
+        assert layer.plan(result.tokens).passes == (planned,)
+    for tokens in (1, large // 2, large - 1, large, large + 5):
+        assert layer.plan(tokens).passes[0].tactic in layer.tactics(tokens)
+        x, routes = random_input(layer, tokens)
+        expected_of(layer, arguments, x, routes).check(layer(x, routes))
+    for format in ("bf16", "fp8_token"):
+        assert mf.MoE(**arguments | {"act_format": format}).load_tuning(path) == 0
 
 
 def test_without_a_router_the_usual_top_ks_are_tuned(backend):

@@ -82,6 +82,7 @@ class RoutedBuilder:
         self._options = options
         self._device = device
         self._alike: list[Expert] = []  # Others that have the same static scales.
+        self._is_quantized = False  # Whether the checkpoint is known to be, if only elsewhere.
         # Experts in different formats go into different layers.
         self._groups = group_by_layout(options.parallel.experts.of(count), routed.expert)
         samples = [routed.expert(group[0]) for group in self._groups or [[0]]]
@@ -106,13 +107,26 @@ class RoutedBuilder:
             )
         return {"act_format": act_format, **scales}
 
-    def _activations_like(self, sample: Expert) -> dict[str, Any]:
+    def _can_adapt(self, expert: Expert) -> bool:
+        formats = (self._options.quantize or matrix.format for matrix in expert)
+        return all(is_supported(weight_format(format), "adaptive") for format in formats)
+
+    def _act_format_like(self, sample: Expert) -> str:
+        """Where formats are mixed, `adaptive` is for the four-bit experts alone."""
+        asked = self._options.act_format
+        if asked != "adaptive" or self._can_adapt(sample):
+            return asked
+        is_left_out = self._is_quantized and all(matrix.format == "bf16" for matrix in sample)
+        routed = map(self._routed.expert, range(self._count))
+        return "auto" if is_left_out or any(map(self._can_adapt, routed)) else asked
+
+    def _activations_like(self, sample: Expert, act_format: str) -> dict[str, Any]:
         """Static scales come from the experts of all ranks, so that every rank rounds alike."""
         routed = map(self._routed.expert, range(self._count))
         alike = (expert for expert in routed if layout(expert) == layout(sample))
         everyone = chain(alike, self._alike)
         format = weight_format(self._options.quantize or sample[0].format)
-        return self._activations(format, self._options.act_format, everyone, sample)
+        return self._activations(format, act_format, everyone, sample)
 
     def _read_routed(self, index: int) -> Expert | None:
         expert = self._routed.expert(index)
@@ -141,7 +155,8 @@ class RoutedBuilder:
 
     def _build(self, group: list[int], num_experts: int, **options: Any) -> Experts | None:
         """One layer, of the experts whose ids are `group`."""
-        activations = self._activations_like(self._routed.expert(group[0]))
+        sample = self._routed.expert(group[0])
+        activations = self._activations_like(sample, self._act_format_like(sample))
         source = Source.open(
             len(group),
             lambda row: self._read_routed(group[row]),
@@ -171,6 +186,7 @@ class Builder(RoutedBuilder):
         source = checkpoint.files.source
         super().__init__(stored.routed, checkpoint.num_experts, source, options, device)
         self._stored = stored
+        self._is_quantized = checkpoint.dialect.name is not None and not options.quantize
         self._shared_activation = checkpoint.activation(stored.layer, shared=True)
         self._shared = stored.shared_expert()
         # A shared expert like the routed ones counts as one of them: it has their static scales,
@@ -189,10 +205,10 @@ class Builder(RoutedBuilder):
         shared, stored, act_format = self._shared, self._stored, self._options.act_format
         if shared is None:
             return None
-        if shared[0].format != self._format and act_format != "bf16":
+        if act_format == "adaptive" or (shared[0].format != self._format and act_format != "bf16"):
             act_format = "auto"
         activations = (
-            self._activations_like(self._sample)
+            self._activations_like(self._sample, act_format)
             if self.shared_is_alike
             else self._activations(shared[0].format, act_format, [shared], shared)
         )

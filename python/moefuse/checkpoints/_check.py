@@ -11,6 +11,7 @@ from moefuse._router import Routes
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._checkpoint import StoredBlock
 from moefuse.checkpoints._matrix import Expert, Matrix
+from moefuse.checkpoints._mixed import MixedMoE
 
 # Tensors that may well be all zeros.
 _MAY_BE_ZERO = re.compile(r".*(bias|qzeros|zero_point|g_idx)")
@@ -37,9 +38,13 @@ def _run_expert(
     return _project(expert[-1], activate(activation, 0, halves[0], halves[-1]), to_fp8)
 
 
-def _rounds_weights(block: Block) -> bool:
-    layer = block.experts
-    return layer is not None and layer.act_format == "fp8_token" and layer.device.type == "cuda"
+def planned_format(block: Block, tokens: int) -> str:
+    """That of the routed experts' activations in a call of `tokens` tokens."""
+    held = block.experts
+    assert held is not None
+    layers = held.layers if isinstance(held, MixedMoE) else [held]
+    formats = (layer.plan(tokens, block.router.top_k).act_format for layer in layers)
+    return next((each for each in formats if each != "bf16"), "bf16")
 
 
 def _normed(stored: StoredBlock, place: str, x: torch.Tensor) -> torch.Tensor:
@@ -49,8 +54,10 @@ def _normed(stored: StoredBlock, place: str, x: torch.Tensor) -> torch.Tensor:
     return gain * x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
 
 
-def _reference(stored: StoredBlock, block: Block, x: torch.Tensor, routes: Routes) -> torch.Tensor:
-    activation, to_fp8 = stored.checkpoint.activation(stored.layer), _rounds_weights(block)
+def _reference(
+    stored: StoredBlock, block: Block, x: torch.Tensor, routes: Routes, to_fp8: bool
+) -> torch.Tensor:
+    activation = stored.checkpoint.activation(stored.layer)
     latent, scale = stored.latent(), stored.expert_scale(x.device)
     routed_x = _normed(stored, "routed_input", x)
     if latent:
@@ -73,6 +80,7 @@ def _reference(stored: StoredBlock, block: Block, x: torch.Tensor, routes: Route
         gate = stored.shared_gate()
         share = _project(gate, x).sigmoid() if gate else 1
         activation = stored.checkpoint.activation(stored.layer, shared=True)
+        to_fp8 &= block.experts is not None and block.experts.act_format != "adaptive"
         result = _run_expert(shared, activation, _normed(stored, "shared_input", x), to_fp8)
         y += _normed(stored, "shared_output", result) * share
     return _normed(stored, "output", y)
@@ -129,8 +137,9 @@ def worst_row_error(stored: StoredBlock, block: Block, tokens: int) -> float:
     weights = torch.ones_like(ids, dtype=torch.float32)
 
     routes = Routes(torch.cat([chosen.ids, ids]), torch.cat([chosen.weights, weights]))
+    to_fp8 = device.type == "cuda" and planned_format(block, tokens) == "fp8_token"
     with torch.autocast(device.type, enabled=False):
-        expected = _reference(stored, block, x.float(), routes)
+        expected = _reference(stored, block, x.float(), routes, to_fp8)
     stored.checkpoint.files.close()
     got = torch.cat(
         [block(x[:tokens], input_ids), block._compose(x[tokens:], Routes(ids, weights))]

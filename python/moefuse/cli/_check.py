@@ -10,7 +10,12 @@ from rich.table import Table
 from moefuse._devices import devices
 from moefuse.checkpoints._block import Block
 from moefuse.checkpoints._builder import Options
-from moefuse.checkpoints._check import blank_tensors, router_is_finite, worst_row_error
+from moefuse.checkpoints._check import (
+    blank_tensors,
+    planned_format,
+    router_is_finite,
+    worst_row_error,
+)
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._packed import usable_device
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     for stored in track(blocks, "Checking", console=progress, disable=not progress.is_terminal):
         block = Block(stored, options, device)
         assert block.experts is not None and block.formats is not None  # One rank holds them all.
-        act_format, backend = block.experts.act_format, block.experts.backend
+        act_format, backend = planned_format(block, args.tokens), block.experts.backend
         if blank := blank_tensors(stored):
             others = f", as do {len(blank) - 1} more" if blank[1:] else ""
             notes.append(

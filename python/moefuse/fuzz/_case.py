@@ -286,6 +286,24 @@ def _add_shared(whole: _Dice, values: Random, case: Case, gains: tuple[float, fl
     whole.traits |= {f"shared_{name}": value for name, value in dice.traits.items()}
 
 
+def _make_adaptive(dice: _Dice, case: Case) -> None:
+    """Turns some cases that could be so, which leaves the other seeds their cases."""
+    traits = dice.traits
+    formats = (traits[name].split("/")[0] for name in ("format", "w2_format"))
+    is_free = not (traits["batch_invariant"] or traits["quantized_x"])
+    if not (is_free and all(mf.is_supported(format, "adaptive") for format in formats)):
+        return
+    if traits["act_format"] in ("bf16", "fp8_token") and dice.source.random() < 0.4:
+        case.arguments |= {
+            "act_format": dice.note("act_format", "adaptive"),
+            "allow_requantize": True,
+        }
+        if case.shared and case.shared["act_format"] != "bf16":  # It would inherit "auto".
+            traits["shared_inherits"] = [
+                name for name in traits["shared_inherits"] if name != "act_format"
+            ]
+
+
 def draw_case(seed: int) -> Case:
     dice, values = _Dice(random.Random(seed)), Random(_CPU, 2 * seed + 1)
     block_dice = _Dice(random.Random(f"{_BLOCK_STREAM} {seed}"), dice.traits)
@@ -327,4 +345,5 @@ def draw_case(seed: int) -> Case:
         _add_router_weight(block_dice, values, case, favour)
     if block_dice.chance("shared", 0.4):
         _add_shared(block_dice, values, case, options.get("gains", (1, 1)))
+    _make_adaptive(_Dice(random.Random(f"{seed} adaptive"), dice.traits), case)
     return case

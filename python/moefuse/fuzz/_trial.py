@@ -157,8 +157,11 @@ def _check_logits(case: Case, logits: torch.Tensor, faults: list[str]) -> mf.Rou
     return route(router, logits, case.input_ids)[0]
 
 
-def _bounds_of(case: Case, routes: mf.Routes, on_gpu: bool) -> Bounds:
-    bounds = Bounds(case.arguments, case.x, routes, on_gpu)
+def _bounds_of(case: Case, plan: mf.Plan, routes: mf.Routes, on_gpu: bool) -> Bounds:
+    if case.arguments["act_format"] == "adaptive":
+        bounds = Bounds.as_planned(plan, case.arguments, case.x, routes, on_gpu)
+    else:
+        bounds = Bounds(case.arguments, case.x, routes, on_gpu)
     if case.shared is None:
         return bounds
     gates = case.x.new_ones(len(case.x), 1, dtype=torch.float64)
@@ -194,7 +197,9 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     ]
 
     routes = case.routes if logits is None else _check_logits(case, logits.cpu(), outcome.faults)
-    bounds = _bounds_of(case, routes, device.type == "cuda")
+    bounds = _bounds_of(
+        case, trial.layer.plan(trial.tokens, trial.top_k), routes, device.type == "cuda"
+    )
     for name, got in (differing | {"default": default}).items():
         if fault := bounds.mismatch(got):
             outcome.faults.append(f"{name}: {fault}")
