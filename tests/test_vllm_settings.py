@@ -53,6 +53,16 @@ def test_the_chunk_table_applies_exactly_when_it_is_enabled(environment, text, t
     assert (read_settings().chunk_table, read_settings().slice_tokens) == (table, 100)
 
 
+def test_adaptive_activations_and_rounding_are_asked_for_apart(environment):
+    for text, expected in [
+        ("", ("auto", False)),
+        ("MOEFUSE_ACT_FORMAT=adaptive", ("adaptive", False)),
+        ("MOEFUSE_ALLOW_REQUANTIZE=1", ("adaptive", True)),
+    ]:
+        environment(text)
+        assert (read_settings().act_format, read_settings().allow_requantize) == expected
+
+
 def test_the_flag_alone_gives_the_default_table(environment):
     environment("VLLM_SUPPORT_MOE_CHUNK=1")
     boundaries, chunks = zip(*read_settings().chunk_table, strict=True)
@@ -81,6 +91,11 @@ def test_the_slices_of_ten_experts(environment, text, count):
     ("text", "message"),
     [
         ("MOEFUSE_VLLM=yes", "MOEFUSE_VLLM is 'yes'; it must be 1, true, 0 or false"),
+        (
+            "MOEFUSE_ACT_FORMAT=fp8",
+            "MOEFUSE_ACT_FORMAT is 'fp8'; it must be auto, bf16 or adaptive",
+        ),
+        ("MOEFUSE_ALLOW_REQUANTIZE=yes", "MOEFUSE_ALLOW_REQUANTIZE is 'yes'"),
         ("VLLM_SUPPORT_MOE_CHUNK=2", "VLLM_SUPPORT_MOE_CHUNK is '2'"),
         ("VLLM_MOE_SLICE_LENGTH=0", "VLLM_MOE_SLICE_LENGTH is '0'; it must hold positive"),
         ("VLLM_MOE_SLICE_LENGTH=1,2", "it must be one number"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checkpoint_tools import Draft
-from vllm_engine.engine import LIMIT, assert_right, logits_error, running, the_worker
+from vllm_engine.engine import LIMIT, assert_right, logits_error, routed_error, running, the_worker
 
 FORMATS = {
     "mixtral-bf16": "bf16",
@@ -31,6 +31,21 @@ def test_a_checkpoint_gives_its_known_outputs(checkpoint, name):
         assert plan.w1_format == plan.w2_format == FORMATS[name]
         held = the_worker(llm).experts().named_parameters()
         assert not [name for name, each in held if name.startswith("w") and each.numel()]
+
+
+@pytest.mark.parametrize("name", ["gptoss-mxfp4", "qwen3moe-modelopt-nvfp4", "kimik2-ct-int4-g32"])
+def test_adaptive_activations_are_bf16_for_few_tokens_and_fp8_for_many(
+    checkpoint, monkeypatch, name
+):
+    monkeypatch.setenv("MOEFUSE_ACT_FORMAT", "adaptive")
+    monkeypatch.setenv("MOEFUSE_ALLOW_REQUANTIZE", "1")
+    folder, expected = checkpoint(name)
+    names = ("moe_input", "topk_weights", "topk_ids", "routed_output")
+    many = {key: expected[key].repeat(64, 1) for key in names}
+    with running(folder) as llm:
+        assert_right(llm, expected)
+        assert the_worker(llm).plans(len(many["moe_input"]))[0].act_format == "fp8_token"
+        assert LIMIT < routed_error(llm, many) < 0.06
 
 
 def test_non_gated_experts_give_their_known_outputs(checkpoint, non_gated_experts):

@@ -176,6 +176,22 @@ def test_an_activation_that_moefuse_lacks_is_refused(name):
         build(activation=name)
 
 
+@pytest.mark.parametrize("format", ["bf16", "fp8_tensor"])
+def test_adaptive_activations_need_four_bit_experts(monkeypatch, format):
+    monkeypatch.setenv("MOEFUSE_ACT_FORMAT", "adaptive")
+    fp8 = Fp8Config(is_checkpoint_fp8_serialized=True)
+    layer = build(quant_config=None if format == "bf16" else fp8)
+    with pytest.raises(NotImplementedError, match=f"^experts: .*{format}.*MOEFUSE_ACT_FORMAT"):
+        load(layer)
+
+
+def test_a_layer_that_was_left_unquantised_keeps_bf16_activations(monkeypatch):
+    monkeypatch.setenv("MOEFUSE_ACT_FORMAT", "adaptive")
+    config = Fp8Config(is_checkpoint_fp8_serialized=True, ignored_layers=["experts"])
+    assert_right(layer := build(quant_config=config))
+    assert layer.quant_method.layers[0].act_format == "bf16"
+
+
 def test_offloading_is_refused(config):
     config.offload_config.uva.cpu_offload_gb = 1
     with pytest.raises(NotImplementedError, match="does not support weight offloading"):

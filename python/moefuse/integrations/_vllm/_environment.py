@@ -1,11 +1,15 @@
-"""The plugin's switch, and the slice and chunk variables that vLLM has on Gaudi."""
+"""The plugin's own variables, and the slice and chunk variables that vLLM has on Gaudi."""
 
 import os
 from dataclasses import dataclass
 
 SWITCH = "MOEFUSE_VLLM"
+ACT_FORMAT = "MOEFUSE_ACT_FORMAT"
+ALLOW_REQUANTIZE = "MOEFUSE_ALLOW_REQUANTIZE"
 VARIABLES = (
     SWITCH,
+    ACT_FORMAT,
+    ALLOW_REQUANTIZE,
     "VLLM_MOE_SLICE_LENGTH",
     "VLLM_MOE_CHUNK",
     "VLLM_MOE_TOKEN_BOUNDARY",
@@ -25,6 +29,8 @@ class Settings:
     chunk_table: list[tuple[int, int]] | None
     experts_per_slice: int | None
     expert_slices: int | None
+    act_format: str
+    allow_requantize: bool
 
     def count_slices(self, experts: int) -> int:
         """The number of layers that share a rank's experts."""
@@ -78,10 +84,19 @@ def _chunk_table() -> list[tuple[int, int]] | None:
     return list(zip(boundaries, chunks, strict=True))
 
 
+def _act_format() -> str:
+    text = _text(ACT_FORMAT) or "auto"
+    if text not in ("auto", "bf16", "adaptive"):
+        raise ValueError(f"{ACT_FORMAT} is {text!r}; it must be auto, bf16 or adaptive")
+    return text
+
+
 def read_settings() -> Settings:
     return Settings(
         slice_tokens=_number("VLLM_MOE_SLICE_LENGTH"),
         chunk_table=_chunk_table(),
         experts_per_slice=_number("MAX_EXPERTS_PER_SLICE", off="-1"),
         expert_slices=_number("VLLM_MOE_N_SLICE"),
+        act_format=_act_format(),
+        allow_requantize=is_on(ALLOW_REQUANTIZE),
     )

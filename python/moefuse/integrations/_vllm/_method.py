@@ -12,7 +12,11 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe import (
+    FusedMoEMethodBase,
+    RoutedExperts,
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
@@ -23,7 +27,13 @@ from moefuse._layer import MoE
 from moefuse._router import Routes
 from moefuse.checkpoints._dialects import Reader
 from moefuse.checkpoints._experts import Share
-from moefuse.integrations._vllm._environment import SWITCH, VARIABLES, read_settings
+from moefuse.integrations._vllm._environment import (
+    ACT_FORMAT,
+    ALLOW_REQUANTIZE,
+    SWITCH,
+    VARIABLES,
+    read_settings,
+)
 from moefuse.integrations._vllm._weights import expert_parameters, find_reader, stack_share
 
 _logger = init_logger("vllm.moefuse")
@@ -92,6 +102,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
     moe: Any
     reader: Reader
     activation: Activation
+    is_left_out: bool  # Whether these are unquantised experts of a quantised model.
     layers: list[MoE]  # One for each slice of the experts.
 
     def maybe_roundup_sizes(
@@ -125,15 +136,25 @@ class ServedByMoefuse(FusedMoEMethodBase):
             if index < len(self.layers):
                 self.layers[index].load_weights(**stacked)
                 continue
-            built = MoE(
-                **stacked,
-                activation=self.activation,
-                expert_map=[slot - held.start if slot in held else -1 for slot in slots],
-                weight_on_input=layer.apply_router_weight_on_input,
-                slice_tokens=settings.slice_tokens,
-                chunk_table=settings.chunk_table,
-                batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
-            )
+            try:
+                built = MoE(
+                    **stacked,
+                    activation=self.activation,
+                    expert_map=[slot - held.start if slot in held else -1 for slot in slots],
+                    weight_on_input=layer.apply_router_weight_on_input,
+                    act_format="auto" if self.is_left_out else settings.act_format,
+                    allow_requantize=settings.allow_requantize,
+                    slice_tokens=settings.slice_tokens,
+                    chunk_table=settings.chunk_table,
+                    batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+                )
+            except (ValueError, NotImplementedError) as error:
+                if settings.act_format != "adaptive":
+                    raise
+                raise type(error)(
+                    f"{layer.layer_name}: {error}. In vLLM, {ACT_FORMAT} sets act_format and "
+                    f"{ALLOW_REQUANTIZE}=1 sets allow_requantize"
+                ) from error
             self.layers.append(built)
         for name, parameter in parameters.items():
             empty = torch.empty(0, dtype=parameter.dtype, device=device)
@@ -142,7 +163,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
         _logger.info_once(
             "moefuse serves %s experts with %s activations on its %s back end.",
             plan.w1_format,
-            plan.act_format,
+            self.layers[0].act_format,
             plan.backend,
         )
 
@@ -194,6 +215,9 @@ def install() -> None:
         stock: type = type(method)
         method.__class__ = _served_class(stock)
         method.reader, method.activation, method.layers = reader, activation, []
+        method.is_left_out = quant_config is not None and isinstance(
+            method, UnquantizedFusedMoEMethod
+        )
         method.experts_cls = ServedByMoefuse  # vLLM's log gives this as the kernel's name.
         return method
 
