@@ -103,6 +103,8 @@ void Chain::sort() {
                        : tile_capacity(pairs, spec_.stored_experts(), width);
   if (forms_.sorter == Sorter::kKernel) {
     gemm_.ticket = space_.tickets;
+    if (forms_.overlaps && !stages_h())
+      tiles.progress = reinterpret_cast<unsigned*>(space_.family.places);
     sort_pairs({pass_.routes, pairs, tiles, space_.block_counts, space_.tickets, space_.local_pairs,
                 forms_.sorted_x ? space_.family.places : nullptr},
                queue_);
@@ -143,7 +145,7 @@ GemmInput Chain::input_of_gemm1() const {
     return direct;
   }
   stage_rows({x, spec_.act_format, static_scale(0), space_.x.rows, space_.x.scales,
-              RowRole::kTokens, pass_.routes},
+              problem_.gemms[0].layout.order, RowRole::kTokens, pass_.routes},
              queue_);
   return staged_input(0, space_.x, quantised ? x.tensor_scale : static_scale(0));
 }
@@ -166,9 +168,14 @@ void Chain::spread() {
   input.sorted = true;
 }
 
+bool Chain::stages_h() const {
+  return !forms_.quantizes[1] && forms_.h_kind == GemmOutput::Kind::kBf16 &&
+         spec_.act_format != ActFormat::kBf16;
+}
+
 GemmInput Chain::input_of_gemm2() const {
   if (forms_.quantizes[1]) return unquantized_input(1, space_.h_values);
-  if (forms_.h_kind == GemmOutput::Kind::kBf16 && spec_.act_format != ActFormat::kBf16) {
+  if (stages_h()) {
     const int pairs = problem_.pairs(shape_);
     const Matrix h{.experts = 1,
                    .rows = pairs,
@@ -176,7 +183,8 @@ GemmInput Chain::input_of_gemm2() const {
                    .data = space_.h_values,
                    .stored_rows = pairs};
     stage_rows({h, spec_.act_format, static_scale(1), space_.h.rows, space_.h.scales,
-                RowRole::kPairs, pass_.routes, forms_.sorted_h ? space_.local_pairs : nullptr},
+                problem_.gemms[1].layout.order, RowRole::kPairs, pass_.routes,
+                forms_.sorted_h ? space_.local_pairs : nullptr},
                queue_);
   }
   return staged_input(1, space_.h, static_scale(1));

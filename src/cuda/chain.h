@@ -55,6 +55,7 @@ class Chain {
                                        const float* tensor_scale) const;
   [[nodiscard]] GemmInput unquantized_input(int which, const std::uint8_t* rows) const;
   [[nodiscard]] GemmInput input_of_gemm1() const;
+  [[nodiscard]] bool stages_h() const;
   [[nodiscard]] GemmInput input_of_gemm2() const;
   void sort();
   void spread();

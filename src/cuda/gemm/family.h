@@ -55,6 +55,7 @@ struct Forms {
   std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
   GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
   bool is_dealt = false;  // Blocks have their work from the start, so a late one delays the end.
+  bool overlaps = false;  // GEMM2 follows TileList::progress, unless a kernel comes between.
   bool combines = false;  // GEMM2 can do the last sum.
 };
 
@@ -75,7 +76,7 @@ struct Launch {
 
 // The arrays that only some families need.
 struct FamilyScratch {
-  int* places = nullptr;  // For Forms::sorted_x: the sorted row of each pair.
+  int* places = nullptr;  // For Forms::sorted_x: the sorted row of each pair. Or else the progress.
 };
 
 class Family {

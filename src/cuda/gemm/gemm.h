@@ -42,6 +42,7 @@ struct GemmWeights {
   std::int64_t row_stride[2] = {};  // Packed: between units.
   int chunk_bytes = 0;
   ScaleLayout layout;
+  float deficit = 1;  // What decoding leaves out besides the gain. Its input has no tensor scale.
 
   bool has_row_terms = false;
   const ExpertScales* expert_scales = nullptr;  // [experts]
@@ -87,7 +88,7 @@ struct ExpertTerms {
 
   float scales[2];
   ActivationParams activation;
-  float input_scale;  // GemmInput::tensor_scale.
+  float input_scale;  // GemmInput::tensor_scale, or else GemmWeights::deficit.
 };
 
 // E4M3 codes if the weights have FP8 operands, and BF16 otherwise.
@@ -124,6 +125,9 @@ struct Gemm {
 
   // Only the input is still being written when the kernel starts, so weights can load meanwhile.
   bool routes_are_ready = false;
+  // Not 0: it awaits TileList::progress of this many bands, and not the predecessor's end.
+  int awaited_bands = 0;
+  int stagger = 0;  // TUNING
   // Weights that one tile alone reads should be the first to leave L2.
   bool evicts_weights = true;
 

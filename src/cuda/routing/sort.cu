@@ -125,6 +125,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       list.entries[whole.first_tile + tile] =
           tiles == 1 ? whole : group_of(whole, tile, list.tile_tokens);
+      if (list.progress != nullptr) list.progress[whole.first_tile + tile] = 0;
     }
     __syncthreads();
   }

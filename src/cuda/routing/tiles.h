@@ -43,6 +43,8 @@ struct Task {
   int rows;  // 0: the list has ended.
   int part;
   bool shares_weights;  // Other tiles read the same weights at about the same time.
+  int group;            // The first tile of its group,
+  int group_rows;       // and the rows of all of them.
 };
 
 struct TileList {
@@ -52,6 +54,8 @@ struct TileList {
   int tile_tokens = 0;
   int* pairs = nullptr;  // The pair of each sorted row.
   int unsorted_pairs = 0;
+  // Unless null: at each group's first tile, the rows that GEMM1 has written, once for each band.
+  unsigned* progress = nullptr;
 
   [[nodiscard]] MOEFUSE_HD bool is_one_token() const {
     return entries == nullptr && unsorted_pairs == 0;
@@ -66,7 +70,8 @@ struct TileList {
     const TileGroup group = entries[entry];
     const unsigned local = index - group.first_tile * parts;
     if (group.rows <= tile_tokens) {
-      return {group.expert, group.first_row, group.rows, static_cast<int>(local), false};
+      return {group.expert, group.first_row,  group.rows, static_cast<int>(local),
+              false,        group.first_tile, group.rows};
     }
     const auto tiles = ceil_div<unsigned>(group.rows, tile_tokens);
     const unsigned tile = local % tiles;
@@ -74,8 +79,13 @@ struct TileList {
     const auto granules = ceil_div<unsigned>(group.rows, granule);
     const auto begin = static_cast<int>(granules * tile / tiles * granule);
     const auto end = static_cast<int>(granules * (tile + 1) / tiles * granule);
-    return {group.expert, group.first_row + begin, (end < group.rows ? end : group.rows) - begin,
-            static_cast<int>(local / tiles), true};
+    return {group.expert,
+            group.first_row + begin,
+            (end < group.rows ? end : group.rows) - begin,
+            static_cast<int>(local / tiles),
+            true,
+            group.first_tile,
+            group.rows};
   }
 };
 

@@ -17,6 +17,7 @@ struct RowJob : QuantizeJob {
   uint4* products;
   RowFilter filter;
   RowLayout layout;
+  ColumnOrder order;
 };
 
 // The chunk's codes, the first in the lowest bits.
@@ -36,10 +37,22 @@ __device__ __forceinline__ std::uint64_t encode_chunk(const Chunk& scaled) {
   return codes;
 }
 
-// Activations are BF16 values, for which divide_by_reciprocal() is exact.
+// Two adjacent lanes have 16 codes, and the whole warp calls it.
+__device__ __forceinline__ std::uint64_t reorder(std::uint64_t codes, ColumnOrder order) {
+  const bool is_second = threadIdx.x % 2 == 1;
+  const std::uint32_t own = codes >> (is_second ? 32 : 0);
+  const auto other =
+      __shfl_xor_sync(~0U, static_cast<std::uint32_t>(codes >> (is_second ? 0 : 32)), 1);
+  const std::uint32_t bytes = (order.run == 1 ? 0x5140 : 0x5410) ^ (is_second ? 0x4444 : 0);
+  return __byte_perm(own, other, bytes) | std::uint64_t{__byte_perm(own, other, bytes + 0x2222)}
+                                              << 32;
+}
+
+// Activations are BF16 values, for which divide_by_reciprocal() is exact. With a scale for each
+// row, the whole warp calls it.
 template <Format kFormat, bool kActivations>
 __device__ __forceinline__ void write_chunk(const RowJob& job, std::int64_t index, Chunk chunk,
-                                            const BlockScale& scale) {
+                                            const BlockScale& scale, bool wanted = true) {
   using Rule = Quantizer<kFormat>;
 #pragma unroll
   for (float& value : chunk.values) {
@@ -47,7 +60,9 @@ __device__ __forceinline__ void write_chunk(const RowJob& job, std::int64_t inde
                 ? divide_by_reciprocal(value, scale.value, scale.multiplier)
                 : Rule::scaled(value, scale);
   }
-  const std::uint64_t codes = encode_chunk<kFormat>(chunk);
+  std::uint64_t codes = encode_chunk<kFormat>(chunk);
+  if (kFormat == Format::kFp8Channel && !job.order.is_natural()) codes = reorder(codes, job.order);
+  if (!wanted) return;
   if (job.products == nullptr) {
     using Codes = std::conditional_t<Rule::kBits == 8, std::uint64_t, std::uint32_t>;
     reinterpret_cast<Codes*>(job.codes)[index] = static_cast<Codes>(codes);
@@ -138,13 +153,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
 #pragma unroll
     for (int i = 0; i < kHeldChunks; ++i) {
       const int chunk = first + i * step;
-      if (holds(i, chunk))
-        write_chunk<kFormat, kActivations>(job, row_start + chunk, held[i], scale);
+      if (!holds(i, chunk & -kChunkWarp)) break;  // For the whole warp.
+      write_chunk<kFormat, kActivations>(job, row_start + chunk, held[i], scale, chunk < end);
     }
 #pragma unroll 1
-    for (int chunk = tail; chunk < end; chunk += step) {
-      const std::int64_t index = row_start + chunk;
-      write_chunk<kFormat, kActivations>(job, index, load_chunk(job, index), scale);
+    for (int chunk = tail; kWholeRow && (chunk & -kChunkWarp) < end; chunk += step) {
+      const std::int64_t index = row_start + min(chunk, end - 1);
+      write_chunk<kFormat, kActivations>(job, index, load_chunk(job, index), scale, chunk < end);
     }
   } else {
     // The mxint4 rule also serves int4's groups.
@@ -184,8 +199,8 @@ RowLayout layout_for(const QuantizeJob& job) {
 }  // namespace
 
 void quantize_rows(const QuantizeJob& job, void* products, const RowFilter& filter,
-                   const Queue& queue) {
-  const RowJob row_job{job, static_cast<uint4*>(products), filter, layout_for(job)};
+                   const Queue& queue, ColumnOrder order) {
+  const RowJob row_job{job, static_cast<uint4*>(products), filter, layout_for(job), order};
   with_quantized_format(job.format, [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     auto* kernel = quantize_kernel<kFormat, true>;

@@ -151,7 +151,7 @@ __device__ __forceinline__ std::int64_t tile_index(const QuantizeJob& job, int r
 // already hold their peaks, and are left alone. A `scale` given with fp8_tensor takes each row's
 // multiplier. With `products`, BF16 code * block scale is written there, and nothing else.
 void quantize_rows(const QuantizeJob& job, void* products, const RowFilter& filter,
-                   const Queue& queue);
+                   const Queue& queue, ColumnOrder order = {});
 
 // Writes the values of `source` as BF16 or FP32.
 void convert_rows(const Matrix& source, void* out, DType dtype, const RowFilter& filter,

@@ -19,7 +19,7 @@ void stage_rows(const StageRows& job, const Queue& queue) {
                    .codes = static_cast<std::uint8_t*>(job.out),
                    .scale = job.scales,
                    .tensor_scale = const_cast<float*>(job.static_scale)},  // Given, so only read.
-                  wants_codes ? nullptr : job.out, filter, queue);
+                  wants_codes ? nullptr : job.out, filter, queue, job.order);
   } else {
     Matrix unscaled = job.source;
     unscaled.tensor_scale = nullptr;

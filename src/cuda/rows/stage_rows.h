@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/runtime/launch.cuh"
+#include "cuda/weights/codecs/chunk.h"
 #include "formats/matrix.h"
 #include "formats/route_table.h"
 
@@ -22,6 +23,7 @@ struct StageRows {
   // fp8_token and fp8_block; the GEMM applies the static or tensor scale. It may alias BF16 values.
   void* out = nullptr;
   float* scales = nullptr;
+  ColumnOrder order;  // Of fp8_token codes.
 
   // Rows without a local expert need be neither read nor written.
   RowRole role = RowRole::kNone;

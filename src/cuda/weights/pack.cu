@@ -1,6 +1,7 @@
 #include "cuda/weights/pack.h"
 
 #include <algorithm>
+#include <cub/block/block_reduce.cuh>
 
 #include "cuda/runtime/launch.cuh"
 #include "cuda/weights/codecs/unpack.h"
@@ -83,14 +84,24 @@ __device__ float gain_of(const Matrix& matrix, int expert) {
 
 // One block for each expert.
 template <typename Codec>
-__global__ void exactness_kernel(const __grid_constant__ Matrix matrix, unsigned* first_inexact) {
+__global__ void loss_kernel(const __grid_constant__ Matrix matrix, Loss loss,
+                            unsigned* first_lossy) {
   static_assert(kCodesPerByte<Codec> == 2, "for_each_scale_block() reads four-bit codes");
+  using Sum = cub::BlockReduce<float, kThreads>;
+  __shared__ typename Sum::TempStorage storage;
   const float gain = gain_of<Codec>(matrix, blockIdx.x);
-  bool exact = true;
+  float excess = 0;  // Over what may be lost.
   for_each_scale_block(matrix, blockIdx.x, [&](const ScaleBlock& each) {
-    exact = exact && (Codec::keeps(each.scale, gain) || each.is_zero());
+    if (loss == Loss::kAny) {
+      excess += !Codec::keeps(each.scale, gain) && !each.is_zero();
+    } else if constexpr (Fp8Operands<Codec>) {
+      const float scale = each.scale / gain;
+      if (isfinite(scale) && !each.is_zero())
+        excess += scale * ((scale < Codec::kLeastScale) - 0x1p-10F);
+    }
   });
-  if (!exact) atomicMin(first_inexact, blockIdx.x);
+  excess = Sum(storage).Sum(excess);
+  if (threadIdx.x == 0 && excess > 0) atomicMin(first_lossy, blockIdx.x);
 }
 
 // One block for each expert and half.
@@ -180,7 +191,7 @@ void pack(const GemmWeights& target, int first_row, const Projection& first,
   const Grid halves{2U * first.weights.experts, kThreads};
   with_policy(target.policy, [&]<typename Policy>(Policy) {
     launch("finding gains", gain_kernel<Policy>, halves, queue, target, sources);
-    if constexpr (Packed<Policy>) {
+    if constexpr (Packed<Policy> && !OnlyDecodes<Policy>) {
       Sources coded = sources;
       // The epilogue applies a channel's scale exactly, so the codec must not.
       if (sources.channel_scales) coded.weights[0].scale = coded.weights[1].scale = nullptr;
@@ -197,21 +208,22 @@ void pack(const GemmWeights& target, int first_row, const Projection& first,
 void unpack(const GemmWeights& packed, int first_row, const Matrix& first, const Matrix& second,
             Stream stream) {
   with_policy(packed.policy, [&]<typename Policy>(Policy) {
-    if constexpr (Packed<Policy>) {
+    if constexpr (Packed<Policy> && !OnlyDecodes<Policy>) {
       launch("unpacking weights", unpack_kernel<Policy>, unit_grid(packed, first), {stream}, packed,
              Sources{.weights = {first, second}, .first_row = first_row}, false);
     }
   });
 }
 
-int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream) {
+int find_lossy_expert(PolicyId policy, Loss loss, const Matrix& matrix, int* scratch,
+                      Stream stream) {
   return with_policy(policy, [&]<typename Policy>(Policy) {
     int expert = -1;
     if constexpr (Policy::kGainNeedsScales) {
       const auto queue = static_cast<cudaStream_t>(stream);
       check(cudaMemsetAsync(scratch, 0xFF, sizeof(int), queue), "clearing a flag");
-      launch("checking scales", exactness_kernel<Policy>,
-             {static_cast<unsigned>(matrix.experts), kThreads}, {stream}, matrix,
+      launch("checking scales", loss_kernel<Policy>,
+             {static_cast<unsigned>(matrix.experts), kThreads}, {stream}, matrix, loss,
              reinterpret_cast<unsigned*>(scratch));
       check(cudaMemcpyAsync(&expert, scratch, sizeof expert, cudaMemcpyDeviceToHost, queue),
             "reading a flag");

@@ -15,8 +15,14 @@ void pack(const GemmWeights& target, int first_row, const Projection& first,
 void unpack(const GemmWeights& packed, int first_row, const Matrix& first, const Matrix& second,
             Stream stream);
 
-// The first expert with a scale that the policy cannot keep exactly, or -1. Waits for the stream.
-// `scratch` is on the device.
-int find_inexact_expert(PolicyId policy, const Matrix& matrix, int* scratch, Stream stream);
+enum class Loss : std::uint8_t {
+  kAny,     // A scale block that does not decode exactly.
+  kZeroed,  // Scale blocks too small for FP8's tables hold over 2^-10 of the sum of the scales.
+};
+
+// The first expert in which the policy has such a loss, or -1. Waits for the stream. `scratch` is
+// on the device.
+int find_lossy_expert(PolicyId policy, Loss loss, const Matrix& matrix, int* scratch,
+                      Stream stream);
 
 }  // namespace moefuse::cuda

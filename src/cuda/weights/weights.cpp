@@ -10,9 +10,12 @@
 namespace moefuse::cuda {
 namespace {
 
-PolicyId policy_for(const Projection& projection, ActFormat activations) {
+PolicyId policy_for(const Projection& projection, const LayerSpec& spec) {
+  const ActFormat activations = spec.act_format;
   const Matrix& matrix = projection.weights;
-  const bool to_fp8 = activations == ActFormat::kFp8Token;
+  const auto four_bit = [&](PolicyId plain, PolicyId to_fp8, PolicyId adaptive) {
+    return activations == ActFormat::kFp8Token ? to_fp8 : spec.is_adaptive ? adaptive : plain;
+  };
   switch (projection.format) {
     case Format::kBf16:
       return PolicyId::kBf16Rows;
@@ -29,11 +32,11 @@ PolicyId policy_for(const Projection& projection, ActFormat activations) {
     case Format::kMxfp8:
       return PolicyId::kMxfp8;
     case Format::kNvfp4:
-      return to_fp8 ? PolicyId::kNvfp4ToFp8 : PolicyId::kNvfp4;
+      return four_bit(PolicyId::kNvfp4, PolicyId::kNvfp4ToFp8, PolicyId::kAdaptiveNvfp4);
     case Format::kMxfp4:
-      return to_fp8 ? PolicyId::kMxfp4ToFp8 : PolicyId::kMxfp4;
+      return four_bit(PolicyId::kMxfp4, PolicyId::kMxfp4ToFp8, PolicyId::kAdaptiveMxfp4);
     case Format::kMxInt4:
-      return to_fp8 ? PolicyId::kMxInt4ToFp8 : PolicyId::kMxInt4;
+      return four_bit(PolicyId::kMxInt4, PolicyId::kMxInt4ToFp8, PolicyId::kAdaptiveMxInt4);
     case Format::kInt4:
       return matrix.block_columns == kSlabDepth && matrix.scale_dtype == DType::kBFloat16 &&
                      matrix.zero_point == nullptr
@@ -74,7 +77,7 @@ GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source) {
     require_whole_fragments(matrix);
     require_whole_fragments(source.second.weights);
   }
-  GemmWeights weights{.policy = policy_for(first, spec.act_format),
+  GemmWeights weights{.policy = policy_for(first, spec),
                       .gated = source.gated,
                       .experts = spec.stored_experts(),
                       .features = matrix.rows,
@@ -84,12 +87,18 @@ GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source) {
                       .has_row_terms = first.bias.data != nullptr || has_row_scales(first.format)};
   with_policy(weights.policy, [&]<typename Policy>(Policy) {
     if constexpr (Packed<Policy>) weights.chunk_bytes = chunk_bytes<Policy>(weights.layout);
+    if constexpr (OnlyDecodes<Policy>) weights.deficit = Policy::kDeficit;
+    if constexpr (Packed<Policy> && Fp8Operands<Policy>) {
+      if (spec.is_adaptive) weights.layout.order = Policy::kAdaptiveOrder;
+    }
   });
+  // Two of an adaptive layer's BF16 chunks are one of its FP8 chunks.
+  const int chunks = round_up(ceil_div(input_row_bytes(weights), kChunkInputBytes),
+                              spec.is_adaptive && !has_fp8_operands(weights.policy) ? 2 : 1);
   for (int half = 0; half < 2; ++half) {
     const Matrix& rows = half == 0 ? matrix : source.second.weights;
     if (is_packed(weights.policy)) {
-      weights.row_stride[half] =
-          std::int64_t{ceil_div(input_row_bytes(weights), kChunkInputBytes)} * weights.chunk_bytes;
+      weights.row_stride[half] = std::int64_t{chunks} * weights.chunk_bytes;
       weights.expert_stride[half] = weights.row_stride[half] * weights.units();
     } else {
       weights.splits_scale_blocks |=
@@ -136,19 +145,28 @@ CUtensorMap weight_map(const GemmWeights& weights, int half, unsigned rows, unsi
 
 void require_packable(const GemmWeights& weights, const GemmSource& source, int first_row,
                       bool may_round, int* scratch, Stream stream) {
-  const bool to_fp8 = has_fp8_operands(weights.policy);
-  if (to_fp8 && may_round) return;
-  int expert = find_inexact_expert(weights.policy, source.first.weights, scratch, stream);
-  if (expert < 0 && source.gated) {
-    expert = find_inexact_expert(weights.policy, source.second.weights, scratch, stream);
+  const auto require = [&](Loss loss, const char* fault) {
+    int expert = find_lossy_expert(weights.policy, loss, source.first.weights, scratch, stream);
+    if (expert < 0 && source.gated) {
+      expert = find_lossy_expert(weights.policy, loss, source.second.weights, scratch, stream);
+    }
+    if (expert < 0) return;
+    throw UnsupportedError(std::string(source.name) + ".scale of expert " +
+                           std::to_string(first_row + expert) + fault);
+  };
+  if (!has_fp8_operands(weights.policy)) {
+    require(Loss::kAny,
+            " spans more than 2^100 over blocks that are not zero; the GPU takes that only if no "
+            "scale is above 2");
+  } else if (!may_round) {
+    require(Loss::kAny,
+            " gives weights that FP8 cannot hold exactly; pass allow_requantize=True to round "
+            "them, or use act_format bf16");
+  } else if (!weights.layout.order.is_natural()) {
+    require(Loss::kZeroed,
+            " spans so much that an adaptive layer's large passes would lose over a thousandth of "
+            "the weights; use act_format bf16 or fp8_token");
   }
-  if (expert < 0) return;
-  throw UnsupportedError(
-      std::string(source.name) + ".scale of expert " + std::to_string(first_row + expert) +
-      (to_fp8 ? " gives weights that FP8 cannot hold exactly; pass allow_requantize=True to round "
-                "them, or use act_format bf16"
-              : " spans more than 2^100 over blocks that are not zero; the GPU takes that only if "
-                "no scale is above 2"));
 }
 
 void require_unpackable(const GemmWeights& weights, std::string_view name, int first_row, int count,

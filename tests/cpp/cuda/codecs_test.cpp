@@ -64,9 +64,36 @@ std::pair<Position, float> element(const Slab& slab, int slab_index, int lane, i
   }
 }
 
+void expect_rounded_once(float got, float exact) {
+  if (std::isnan(exact)) {
+    ASSERT_FALSE(std::isfinite(got));
+  } else {
+    ASSERT_EQ(got, decode_bf16(encode_bf16(exact)));
+  }
+}
+
+float value_at(const ChunkSource& source, Position at) {
+  return source.holds(at) ? source.of(at).value(0, source.row(at), source.column(at)) : 0.0F;
+}
+
+// An adaptive layer's small passes must see every product, rounded to BF16 once.
+template <typename View>
+void check_view(const std::uint8_t* chunk, const ChunkSource& source, float gain) {
+  for (int share = 0; share < 128; ++share) {
+    const int slab_index = share / 32 % 2;
+    const auto* half = chunk + std::ptrdiff_t{share / 64} * chunk_bytes<View>({});
+    const Slab slab = View::decode(View::load(half, slab_index, share % 32, {}), {});
+    for (int i = 0; i < 32; ++i) {
+      const auto [at, value] = element<View>(slab, slab_index, share % 32, i);
+      expect_rounded_once(value * (gain * View::kDeficit),
+                          value_at(source, at.right(share / 64 * 64)));
+    }
+  }
+}
+
 // Calls check(decoded value times the gain, value of the source) for every place in every chunk.
 // Returns how many bytes would unpack differently.
-template <typename Codec, typename Check>
+template <typename Codec, typename View = void, typename Check>
 int round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layout, float gain,
                const Check& check) {
   const std::array gains{gain, gain};
@@ -83,11 +110,12 @@ int round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layo
     for (int share = 0; share < 64; ++share) {
       const Slab slab = Codec::decode(Codec::load(bytes, share / 32, share % 32, layout), layout);
       for (int i = 0; i < kChunkDepth<Codec> / 2; ++i) {
-        const auto [at, value] = element<Codec>(slab, share / 32, share % 32, i);
+        const auto [place, value] = element<Codec>(slab, share / 32, share % 32, i);
         check(value * gain,
-              source.holds(at) ? source.of(at).value(0, source.row(at), source.column(at)) : 0.0F);
+              value_at(source, {place.strip, place.row, layout.order.column_at(place.column)}));
       }
     }
+    if constexpr (!std::is_void_v<View>) check_view<View>(bytes, source, gain);
     for (int piece = 0; piece < kChunkPieces<Codec>; ++piece) {
       unpack_piece<Codec>(bytes, source, piece_at(piece),
                           [&](const std::uint8_t* place, auto byte) { lost += *place != byte; });
@@ -95,14 +123,6 @@ int round_trip(const std::array<Matrix, 2>& halves, bool gated, ScaleLayout layo
   }
   EXPECT_TRUE(Codec::kMayLose || lost == 0);
   return lost;
-}
-
-void expect_rounded_once(float got, float exact) {
-  if (std::isnan(exact)) {
-    ASSERT_FALSE(std::isfinite(got));
-  } else {
-    ASSERT_EQ(got, decode_bf16(encode_bf16(exact)));
-  }
 }
 
 void expect_exact(float got, float exact) {
@@ -216,6 +236,59 @@ TEST(Codecs, MxInt4RoundsToFp8Once) {
   round_trip<MxInt4ToFp8>(weights, expect_e4m3(gain), gain);
   EXPECT_TRUE(MxInt4ToFp8::keeps(0.25F, gain));
   EXPECT_FALSE(MxInt4ToFp8::keeps(0.75F, gain));
+}
+
+// Returns how many bytes would unpack differently.
+template <typename Codec, typename View, typename Check>
+int adaptive_round_trip(const Weights& weights, float gain, const Check& large_pass) {
+  return round_trip<Codec, View>({weights.matrix, weights.matrix}, false,
+                                 {.order = Codec::kAdaptiveOrder}, gain, large_pass);
+}
+
+// Every seventh row is zeros.
+int nibbles_and_zeros(int row, int column) {
+  return row % 7 == 3 ? 0 : every_nibble(row, column) + column / 4;
+}
+
+TEST(Codecs, AdaptiveMxfp4IsExactInBf16AndInFp8OrElseZero) {
+  for (const int largest : {100, 127, 250}) {
+    const float gain = Mxfp4ToFp8::gain(decode_e8m0(largest));
+    const Weights weights(
+        Element::kE2M1, 400, 160, DType::kFloat8E8M0, 32, nibbles_and_zeros, [&](int i) {
+          return static_cast<std::uint8_t>(i / 5 % 7 == 3 ? i : i == 399 ? 0xFF : largest - i % 97);
+        });
+    const auto large_pass = [&](float got, float exact) {
+      if (std::isnan(exact) || got == exact) return;
+      ASSERT_EQ(got, 0);
+      ASSERT_LE(std::abs(exact), 6 * decode_e8m0(largest - 27));
+    };
+    // Only the codes under the two NaN scales change.
+    EXPECT_LE((adaptive_round_trip<Mxfp4ToFp8, AdaptiveMxfp4>(weights, gain, large_pass)), 32);
+  }
+}
+
+TEST(Codecs, AdaptiveNvfp4IsExactInBf16UnderEveryScale) {
+  const float gain = Nvfp4ToFp8::gain(448);
+  const float floor = 6 * gain * Nvfp4ToFp8::kLeastScale;
+  const auto with_scales = [&](int first, int count) {
+    const Weights weights(Element::kE2M1, 112, 176, DType::kFloat8E4M3, 16, nibbles_and_zeros,
+                          [&](int i) { return static_cast<std::uint8_t>(first + i % count); });
+    return adaptive_round_trip<Nvfp4ToFp8, AdaptiveNvfp4>(weights, gain,
+                                                          expect_e4m3(gain, floor, floor));
+  };
+  EXPECT_EQ(with_scales(1, 126), 0);
+  with_scales(0, 256);
+}
+
+TEST(Codecs, AdaptiveMxInt4RoundsOnceInEitherFormat) {
+  const Weights weights(
+      Element::kInt4, 48, 160, DType::kBFloat16, 32, nibbles_and_zeros, [](int i) {
+        return static_cast<std::uint16_t>(i / 5 % 7 == 3 ? 0x7000 + i
+                                                         : 0x3F80 - 41 * i + i % 2 * 0x8000);
+      });
+  const float gain = MxInt4ToFp8::gain(1);
+  EXPECT_EQ((adaptive_round_trip<MxInt4ToFp8, AdaptiveMxInt4>(weights, gain, expect_e4m3(gain))),
+            0);
 }
 
 // Every third row is zeros of either sign, or for INT4 just zeros.

@@ -27,16 +27,11 @@ class Finisher {
     const int expert = is_shared ? 0 : __shfl_sync(kAllLanes, entries.expert, step.entry);
     const int slot = is_shared ? 0 : __shfl_sync(kAllLanes, entries.slot, step.entry);
     const int half = weights.gated ? lane_index() / kStripRows : 0;
-    const int row =
-        step.unit * weights.unit_features() + (lane_index() & (weights.unit_features() - 1));
-    const int feature = kIsGemm2 ? row : row >> job.fold_log2;
-    where_ = (job.sums_offset + item * job.shares * kSumsBytes) << 8 | slot << 1 | is_shared;
-    scale_ = weights.expert_scales[expert].scales[half];
-    if (weights.has_row_terms) row_ = *weights.terms_of(expert, half, feature);
-    if (gemm.input.tensor_scale != nullptr) factor_ = *gemm.input.tensor_scale;
-    if (!kIsGemm2 && lane_index() < kParams) {
-      param_ = reinterpret_cast<const float*>(weights.activation_params + expert)[lane_index()];
-    }
+    if (weights.has_row_terms) row_ = *weights.terms_of(expert, half, feature_of(job, item));
+    const bool has_term = lane_index() < ExpertTerms::kWords;
+    const float* term = has_term ? gemm.term_address(expert, lane_index()) : nullptr;
+    word_ = has_term ? bits_of(weights.deficit) : item << 8 | slot << 1 | is_shared;
+    if (term != nullptr) word_ = bits_of(*term);
     if (kIsGemm2 && work.combine.out != nullptr) {
       if (is_shared) {
         weight_ = work.combine.shared.weight(0);
@@ -46,17 +41,19 @@ class Finisher {
       const int entry = is_shared ? entries.count : step.entry;
       place_ = work.results_offset + sizeof(float) * lane_index() +
                (step.turn * (work.jobs[0].gemm.routes.slots() + 1) + entry) * kSumsBytes;
-    } else {
-      place_ = feature < weights.features && half == 0 ? feature : -1;
     }
   }
 
   __device__ __forceinline__ void run(const Work& work) const {
-    if (where_ == 0) return;
-    const Job& job = work.jobs[where_ & 1];
-    const int slot = (where_ & 0xFF) >> 1;
-    const float* shares = shared_at<float>(where_ >> 8) + lane_index();
+    const int where = __shfl_sync(kAllLanes, word_, ExpertTerms::kWords);
+    if (where < 0) return;
+    const Job& job = work.jobs[where & 1];
+    const int slot = (where & 0xFF) >> 1;
+    const int item = where >> 8;
+    const float* shares =
+        shared_at<float>(job.sums_offset + item * job.shares * kSumsBytes) + lane_index();
     const Gemm& gemm = job.gemm;
+    const int feature = feature_of(job, item);
     float sums[4] = {};
 #pragma unroll 1
     for (int first = 0; first < job.shares; first += 12) {
@@ -70,13 +67,16 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < kFoldLog2; ++i) sum += __shfl_xor_sync(kAllLanes, sum, 1 << i);
     }
-    float factor = factor_;
+    const auto term = [&](int index) {
+      return float_from_bits(__shfl_sync(kAllLanes, word_, index));
+    };
+    const float scale = term(gemm.weights.gated ? lane_index() / kStripRows : 0);
+    float factor = term(5);
     if (gemm.has_row_factors()) factor *= gemm.row_factor(slot, kIsGemm2 ? slot : 0);
-    float value = sum * (scale_ * row_.scale) * factor + row_.bias;
+    float value = sum * (scale * row_.scale) * factor + row_.bias;
     if constexpr (!kIsGemm2) {
       const float up = __shfl_xor_sync(kAllLanes, value, kStripRows);
-      const auto param = [&](int i) { return __shfl_sync(kAllLanes, param_, i); };
-      const ActivationParams params{param(0), param(1), param(2)};
+      const ActivationParams params{term(2), term(3), term(4)};
       const auto apply = [&](auto kind) { value = activate<kind>(value, up, params); };
       if (gemm.weights.activation == ActivationKind::kSwiglu) {
         apply(std::integral_constant<ActivationKind, ActivationKind::kSwiglu>{});
@@ -93,23 +93,24 @@ class Finisher {
         wgmma::send_word(wgmma::in_block(address_at(place_), 0), bits_of(weighted),
                          wgmma::in_block(address_at(0), 0));
       }
-    } else if (place_ >= 0) {
-      reinterpret_cast<std::uint16_t*>(gemm.output.rows)[slot * gemm.weights.features + place_] =
+    } else if (feature < gemm.weights.features && lane_index() < gemm.weights.unit_features()) {
+      reinterpret_cast<std::uint16_t*>(gemm.output.rows)[slot * gemm.weights.features + feature] =
           rounded;
     }
   }
 
  private:
-  static constexpr int kParams = 3;
-  static_assert(sizeof(ActivationParams) == kParams * sizeof(float));
+  __device__ __forceinline__ static int feature_of(const Job& job, int item) {
+    const int features = job.gemm.weights.unit_features();
+    const int unit = shared_at<Step>(job.steps_offset)[item * job.slices].unit;
+    return (unit * features + (lane_index() & (features - 1))) >> (kIsGemm2 ? 0 : job.fold_log2);
+  }
 
-  int where_ = 0;  // The sums' offset, the slot and the job, in one register. 0: there is no item.
-  int place_ = 0;  // The feature, or else the offset among the cluster's results.
-  float scale_ = 0;
+  // Registers are short. The first lanes hold ExpertTerms, and the rest the item, slot and job.
+  std::uint32_t word_ = ~0U;
+  int place_ = 0;  // Among the cluster's results.
   RowTerms row_{1.0F, 0.0F};
-  float factor_ = 1.0F;
   float weight_ = 1.0F;
-  float param_ = 0;  // Of the activation, one in a lane, as registers are short.
 };
 
 // The whole block calls it, with the Finisher of item `warp`.

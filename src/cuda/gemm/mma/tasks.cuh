@@ -59,7 +59,7 @@ struct TaskTable {
       if (const float* term = gemm.term_address(task.expert, row); term != nullptr) {
         copy_word_async(shared_address(to), term);
       } else {
-        *to = 1.0F;
+        *to = gemm.weights.deficit;
       }
     }
     __syncthreads();

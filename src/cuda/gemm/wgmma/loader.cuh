@@ -181,8 +181,9 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
       }
     }
 
-    if (!sorted) wait(pipeline.task_described(cursor.index()), cursor.parity());
-    wait_for_predecessor();
+    const bool awaits = gemm.awaited_bands > 0;
+    if (!sorted || awaits) wait(pipeline.task_described(cursor.index()), cursor.parity());
+    if (!awaits) wait_for_predecessor();
     int step = 0;
     // The last `kept` steps find their input in place.
     const int kept = geometry.keeps_input ? max(left - geometry.stages, 0) : 0;

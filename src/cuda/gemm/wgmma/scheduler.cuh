@@ -6,6 +6,37 @@
 
 namespace moefuse::cuda::wgmma {
 
+// GEMM2 starts on the multiprocessors that GEMM1 leaves. All of GEMM1's blocks are resident by
+// then, and none waits for GEMM2.
+__device__ __forceinline__ void await_input(const Gemm& gemm, const Task& task) {
+  if (gemm.awaited_bands == 0) return wait_for_predecessor();
+  const unsigned wanted = task.group_rows * gemm.awaited_bands;
+  for (unsigned written;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(written)
+                 : "l"(gemm.tiles.progress + task.group)
+                 : "memory");
+    if (written == wanted) break;
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// What GEMM1 adds to TileList::progress once every thread has finished a task.
+struct Report {
+  int group = 0;
+  unsigned rows = 0;
+
+  __device__ __forceinline__ void send(const Gemm& gemm, const Pipeline& pipeline,
+                                       TaskCursor cursor) const {
+    if (rows == 0) return;
+    wait(pipeline.task_free(cursor.index()), cursor.parity());
+    if (threadIdx.x % 32 != 0) return;
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(gemm.tiles.progress + group),
+                 "r"(rows)
+                 : "memory");
+  }
+};
+
 // Fills in the rows and terms of a posted task.
 template <typename Policy>
 __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task,
@@ -21,9 +52,9 @@ __device__ __forceinline__ void describe_task(const Gemm& gemm, const Task& task
   }
   if (lane < ExpertTerms::kWords) {
     const float* term = gemm.term_address(task.expert, lane);
-    reinterpret_cast<float*>(&buffer.terms)[lane] = term == nullptr ? 1.0F : *term;
+    reinterpret_cast<float*>(&buffer.terms)[lane] = term == nullptr ? gemm.weights.deficit : *term;
   }
-  wait_for_predecessor();
+  await_input(gemm, task);
 #pragma unroll
   for (int i = 0; i < kLaneRows; ++i) {
     const int row = task.first_row + 32 * i + lane;
@@ -64,6 +95,7 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
   unsigned index = blockIdx.x >> cluster_shift;
   std::uint8_t bands = 0;
   RingCursor mailbox;
+  Report report;
   for (TaskCursor cursor;; ++cursor.count, mailbox.advance(kMailboxes)) {
     // A wide tile of FP8 takes as long as a full one, so it might as well be full.
     Task task = gemm.tiles.task(index, geometry.parts, !Fp8InPlace<Policy>);
@@ -88,9 +120,17 @@ __device__ __forceinline__ void schedule(const Gemm& gemm, const Pipeline& pipel
       bands += posted.end_band - posted.first_band;
       arrive(pipeline.task_posted(cursor.index()));
     }
+    if (!ended) {
+      describe_task(gemm, task, posted);
+      arrive(pipeline.task_described(cursor.index()));
+    }
+    report.send(gemm, pipeline, {cursor.count - 1});
     if (ended) break;
-    describe_task(gemm, task, posted);
-    arrive(pipeline.task_described(cursor.index()));
+    if (gemm.output.sorted && gemm.tiles.progress != nullptr) {
+      report = {task.group,
+                static_cast<unsigned>(
+                    task.rows * min(geometry.run, geometry.bands - task.part * geometry.run))};
+    }
 
     wait(pipeline.task_wanted(cursor.index()), cursor.parity());
     if (leader) index = (gridDim.x >> cluster_shift) + draw(gemm, pipeline, mailbox);

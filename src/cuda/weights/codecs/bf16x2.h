@@ -81,6 +81,17 @@ MOEFUSE_HD std::uint32_t mask_and_fill(std::uint32_t word, std::uint32_t mask, s
 #endif
 }
 
+// The bits of `ones` where the mask has ones, and elsewhere those of `zeros`.
+MOEFUSE_HD std::uint32_t select_bits(std::uint32_t mask, std::uint32_t ones, std::uint32_t zeros) {
+#ifdef __CUDA_ARCH__
+  std::uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
+  return result;
+#else
+  return (ones & mask) | (zeros & ~mask);
+#endif
+}
+
 MOEFUSE_HD constexpr std::uint32_t rotate_left(std::uint32_t word, int bits) {
   return word << (bits & 31) | word >> (-bits & 31);
 }

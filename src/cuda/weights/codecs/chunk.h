@@ -28,7 +28,8 @@
 //   code_at(chunk, at), scale_at(chunk, at, layout, gain)
 //                                     the bits that went in, unless kMayLose and packing lost them
 //
-// The codecs of to_fp8.h give FP8 fragments, which are twice as deep.
+// The codecs of to_fp8.h give FP8 fragments, which are twice as deep. Those of from_fp8_layout.h
+// only decode.
 #pragma once
 
 #include <cstdint>
@@ -56,11 +57,26 @@ struct Slab {
   std::uint32_t fragment[4][4];
 };
 
-// What int4 leaves open about its scales. Other codecs ignore it.
+// The order of every 16 columns, in FP8 weights and in their input alike: the first eight and the
+// last eight take turns, `run` columns at a time. Only an adaptive layer's is not the natural one.
+struct ColumnOrder {
+  std::uint8_t run = 8;
+
+  [[nodiscard]] MOEFUSE_HD bool is_natural() const { return run == 8; }
+  [[nodiscard]] MOEFUSE_HD int column_at(int place) const {
+    return place / 16 * 16 + place % 16 / (2 * run) * run + place % run + place / run % 2 * 8;
+  }
+  [[nodiscard]] MOEFUSE_HD int place_of(int column) const {
+    return column / 16 * 16 + column % 8 / run * 2 * run + column % run + column / 8 % 2 * run;
+  }
+};
+
+// What a codec leaves open. All but the order concerns int4 alone.
 struct ScaleLayout {
   DType dtype = DType::kBFloat16;
   bool zero_points = false;
   bool per_slab = true;  // Otherwise one set of scales serves the chunk.
+  ColumnOrder order;
 };
 
 // A place in a chunk.
@@ -115,7 +131,8 @@ struct ChunkSource {
   [[nodiscard]] MOEFUSE_HD std::uint32_t code(Position at) const {
     if (!holds(at)) return 0;
     const std::uint8_t* codes = of(at).row_data(expert, row(at));
-    return bits_per_element(of(at).element) == 8 ? codes[column(at)] : nibble_at(codes, column(at));
+    const int from = layout.order.column_at(column(at));
+    return bits_per_element(of(at).element) == 8 ? codes[from] : nibble_at(codes, from);
   }
 
   // Whether `columns` codes from `at` have none of `bits` set.

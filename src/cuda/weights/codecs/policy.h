@@ -6,6 +6,7 @@
 
 #include "cuda/weights/codecs/e2m1.h"
 #include "cuda/weights/codecs/e4m3.h"
+#include "cuda/weights/codecs/from_fp8_layout.h"
 #include "cuda/weights/codecs/int4.h"
 #include "cuda/weights/codecs/to_fp8.h"
 
@@ -25,6 +26,12 @@ using Fp8BlockRows = InPlace<true, true>;
 template <typename Policy>
 concept Packed = requires {
   Policy::kCodeBytes;
+};
+
+// It reads what another policy has packed.
+template <typename Policy>
+concept OnlyDecodes = requires {
+  Policy::kDeficit;
 };
 
 template <typename Policy>
@@ -47,7 +54,8 @@ inline constexpr int kChunkDepth = kChunkInputBytes / (Fp8Operands<Policy> ? 1 :
 #define MOEFUSE_POLICIES(X)                                    \
   X(Bf16Rows) X(Fp8Rows) X(Fp8BlockRows)                       \
   X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4)   \
-  X(Nvfp4ToFp8) X(Mxfp4ToFp8) X(MxInt4ToFp8)
+  X(Nvfp4ToFp8) X(Mxfp4ToFp8) X(MxInt4ToFp8)                   \
+  X(AdaptiveNvfp4) X(AdaptiveMxfp4) X(AdaptiveMxInt4)
 // clang-format on
 
 enum class PolicyId : std::uint8_t {

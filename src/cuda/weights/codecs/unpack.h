@@ -19,9 +19,12 @@ MOEFUSE_HD void unpack_piece(const std::uint8_t* chunk, const ChunkSource& sourc
   const Matrix& matrix = source.of(at);
   const std::uint8_t* codes =
       matrix.row_data(source.expert, source.row(at)) + source.column(at) / kCodesPerByte<Codec>;
+  const auto code = [&](int column) {
+    return Codec::code_at(chunk, at.right(source.layout.order.place_of(column)));
+  };
   for (int i = 0; i < kPieceColumns / kCodesPerByte<Codec>; ++i) {
-    std::uint32_t byte = Codec::code_at(chunk, at.right(i * kCodesPerByte<Codec>));
-    if (kCodesPerByte<Codec> == 2) byte |= Codec::code_at(chunk, at.right(2 * i + 1)) << 4;
+    std::uint32_t byte = code(i * kCodesPerByte<Codec>);
+    if (kCodesPerByte<Codec> == 2) byte |= code(2 * i + 1) << 4;
     visit(codes + i, byte);
   }
   if constexpr (!std::is_same_v<Codec, ScaledE4M3>) {
