@@ -40,7 +40,8 @@ REPEATS = 3
 
 def write_model(folder: str, args: argparse.Namespace) -> None:
     settings: dict[str, Any] = dict(zip(KEYS, SHAPES[args.shape], strict=True))
-    settings["moe_intermediate_size"] = settings["intermediate_size"]
+    if settings["model_type"] == "qwen3_moe":
+        settings["moe_intermediate_size"] = settings["intermediate_size"]
     settings["num_hidden_layers"] = args.layers or settings["num_hidden_layers"]
     config = transformers.AutoConfig.for_model(**settings)
     torch.manual_seed(0)

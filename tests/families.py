@@ -72,7 +72,7 @@ RELEASES = {
         | {"num_hash_layers": 1, "swiglu_limit": 1.0, "intermediate_size": None}
         | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "num_key_value_heads": 1},
     ),
-    "kimi-k2.6": Release("deepseek_v3", DEEPSEEK, "kimi_k25", layers=(1,)),
+    "kimi-k2.6": Release("deepseek_v3", DEEPSEEK | {"head_dim": 16}, "kimi_k25", layers=(1,)),
     "kimi-linear": Release("kimi_linear", KIMI | MLA | {"linear_num_heads": 2}, layers=(1,)),
     "qwen3.5": Release(
         "qwen3_5_moe_text",

@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ pytest.importorskip("transformers")
 
 import moefuse as mf
 from checkpoint_tools import Draft, error_limit, relative_error
+from families import RELEASES, build_model
+from moefuse.checkpoints import _files
 from moefuse.checkpoints._packed import Packed
 from samples import SAMPLES
-from tiny_families import find_families, tiny_model
+from tiny_families import LAYERS, find_families, tiny_model
 
 FAMILIES = find_families()
 MODEL_TYPES = [name for names in FAMILIES.values() for name in names]
@@ -91,6 +94,36 @@ def test_experts_alone_are_quantised_moved_and_restored(tmp_path, model_type, de
     model.load_state_dict({name: torch.zeros_like(each) for name, each in state.items()})
     model.load_state_dict(state)
     assert torch.equal(logits(model), found)
+
+
+@pytest.mark.parametrize("name", sorted(RELEASES.keys() - {"kimi-k3", "qwen3-vl", "step-3.7"}))
+def test_a_text_model_loads_alone_from_its_makers_config(tmp_path, name):
+    draft, _, stock = build_model(name, tmp_path / "stock")
+    draft.config.get("text_config", {}).pop("rotary_dim", None)  # transformers would ignore it.
+    model = load(draft.save(tmp_path / "release"), dtype=torch.float32)
+    assert type(model).__name__.endswith("ForCausalLM")
+    assert any(isinstance(each, mf.Block) for each in model.modules()) == (name != "gemma-4")
+    assert usual_error(logits(model), logits(stock)) < 0.02
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "phimoe"])
+@pytest.mark.parametrize("is_small", [True, False])
+def test_only_reading_much_of_a_shard_repays_opening_it_again(
+    tmp_path, monkeypatch, model_type, is_small
+):
+    """Otherwise time would grow with layers times tensors, or memory with the whole file."""
+    saved(model_type, tmp_path)
+    opened, open_shard = [], _files.safe_open
+    monkeypatch.setattr(
+        _files, "safe_open", lambda path, **k: opened.append(path) or open_shard(path, **k)
+    )
+    if not is_small:
+        monkeypatch.setattr(_files, "_BYTES_PER_NAME", 256)
+    load(tmp_path)
+    count = opened.count(tmp_path / "model.safetensors")
+    assert count == 1 if is_small else count >= LAYERS
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 @pytest.fixture

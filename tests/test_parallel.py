@@ -91,6 +91,7 @@ def run_rank(rank, samples, scratch):
     for name in [*WITH_PARTS, "narrow"]:
         compare_block(scratch / name, None)
     compare_model(samples.path("gptoss-mxfp4"), samples.expected("gptoss-mxfp4")["input_ids"])
+    compare_model(scratch / "experts-only", samples.expected("gptoss-mxfp4")["input_ids"])
 
     # Of four experts, the ranks hold 0 and 1, 2, and 3. Each has only those experts' files.
     x = samples.expected("qwen3moe-awq")["moe_input"].float()
@@ -111,6 +112,8 @@ def test_two_and_three_ranks_equal_one(samples, tmp_path):
         moe_shared_expert_intermediate_size=32,
         mlp_bias=True,
     ).save_pretrained(tmp_path / "latent")
+    settings = {"num_local_experts": 2, "num_hidden_layers": 1}
+    random_model("minimax", **settings, head_dim=32).save_pretrained(tmp_path / "experts-only")
     # One expert among the INT4 ones is not quantised.
     mixed = samples.draft("qwen2moe-ct-int4-asym")
     for name in [name for name in mixed.tensors if re.search(r"experts\.1\..*weight_shape", name)]:

@@ -73,6 +73,14 @@ def _choose(config: AnyConfig, transformers: Any) -> tuple[str, Settings]:
     )
 
 
+def _is_tied(top: Settings, classes: Any) -> bool | None:
+    """The head belongs to a multimodal release, whatever its text model's config says."""
+    model_type = top.get("model_type", str)
+    kind = classes[model_type] if "text_config" in top.values and model_type in classes else None
+    default = getattr(kind, "tie_word_embeddings", None) or None
+    return top.get("tie_word_embeddings", bool, default=default)
+
+
 def _require_rotary_dim(model: Any, text: Settings, size: int) -> None:
     found = {2 * len(each) for name, each in model.named_buffers() if name.endswith(".inv_freq")}
     if found != {size}:
@@ -95,7 +103,7 @@ def build_skeleton(
         text.size("num_hidden_layers", most=MAX_LAYERS)
     values = _cleaned(settings.values)
     values.pop("model_type", None)
-    if (tied := top.get("tie_word_embeddings", bool)) is not None:  # The head is the release's.
+    if (tied := _is_tied(top, transformers.CONFIG_MAPPING)) is not None:
         values["tie_word_embeddings"] = tied
     rotary_dim = settings.get("rotary_dim", int)
     try:
