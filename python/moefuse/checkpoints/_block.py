@@ -174,14 +174,7 @@ def load_block(
         quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
     )
     device = usable_device(device)
-    files = Files(
-        path,
-        revision,
-        token=token,
-        cache_dir=cache_dir,
-        local_files_only=local_files_only,
-        subfolder=subfolder,
-    )
+    files = Files(path, revision, token, cache_dir, local_files_only, subfolder)
     checkpoint = Checkpoint(files)
     stored = StoredBlock(checkpoint, checkpoint.moe_layers[0] if layer is None else layer)
     return Block(stored, options, device)

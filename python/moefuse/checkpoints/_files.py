@@ -48,7 +48,6 @@ class Files:
         self,
         source: str | os.PathLike[str],
         revision: str | None = None,
-        *,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,

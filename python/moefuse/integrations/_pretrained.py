@@ -147,14 +147,7 @@ def from_pretrained(
     if device_map is not None and str(device) != "cpu":
         raise ValueError(f"device is {device!r} and device_map is {device_map!r}; give only one")
     device = usable_device(device)
-    files = Files(
-        path,
-        revision,
-        token=token,
-        cache_dir=cache_dir,
-        local_files_only=local_files_only,
-        subfolder=subfolder,
-    )
+    files = Files(path, revision, token, cache_dir, local_files_only, subfolder)
     config = _read_config(files)
     dialect = Dialect(quantization := config.quantization())
     model, wrapper = build_skeleton(config, files, dtype or config.dtype, attn_implementation)
