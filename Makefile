@@ -81,7 +81,7 @@ $(BUILD)/newest/installed: .ci/newest-transformers.txt | $(ENVIRONMENT)
 test-newest: build $(BUILD)/newest/installed
 	PYTHONPATH="$(abspath $(BUILD))/newest" $(PYTEST) tests/test_transformers.py \
 		tests/test_experts_hook.py tests/test_config.py tests/test_hub.py tests/test_stock_loading.py \
-		tests/test_every_family.py tests/test_device_map.py tests/test_graph_decoding.py
+		tests/test_every_family.py tests/test_device_map.py tests/test_graph_decoding.py tests/test_saving.py
 
 # vLLM pins its own torch. It finds the plugin by its entry point, so the package is installed.
 test-vllm: VLLM_VERSION = $(shell sed -n 's/^VLLM_VERSION = //p' python/moefuse/integrations/_vllm/__init__.py)

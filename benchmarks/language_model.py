@@ -1,35 +1,37 @@
-"""Perplexity, memory and speed of a trained model: stock transformers, then moefuse by format."""
+"""Quality, memory and speed of a trained model: stock transformers, then moefuse by format."""
 
 import argparse
 import concurrent.futures
 import ctypes
-import math
 import multiprocessing
 import re
 import statistics
-import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moefuse as mf
 
-FORMATS = "stock,bf16,fp8_tensor,fp8_channel,fp8_block,mxfp8,nvfp4,mxfp4,mxint4,int4"
+FORMATS = "bf16,fp8_tensor,fp8_channel,fp8_block,mxfp8,nvfp4,mxfp4,mxint4,int4"
 PROMPT = "Explain in two sentences what a mixture-of-experts model is."
+# Written after the model was trained.
+TEXT = Path(__file__).parents[1] / "docs" / "benchmark.md"
+SCORED = 2048
 WINDOW = 512
 NEW_TOKENS = 32
 REPEATS = 3
 
 
-def perplexity(model: Any, ids: torch.Tensor) -> float:
-    """Over consecutive windows, each of which starts with no context."""
-    windows = [window[None] for window in ids.split(WINDOW) if len(window) > 1]
-    counts = [window.shape[1] - 1 for window in windows]
-    losses = [model(window, labels=window).loss.item() for window in windows]
-    return math.exp(sum(n * loss for n, loss in zip(counts, losses, strict=True)) / sum(counts))
+def predictions(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Log-probabilities and the tokens that follow, in windows that start with no context."""
+    windows = [window for window in ids[:SCORED].split(WINDOW) if len(window) > 1]
+    logits = torch.cat([model(window[None]).logits[0, :-1].cpu() for window in windows])
+    return logits.float().log_softmax(-1), torch.cat([window[1:].cpu() for window in windows])
 
 
 def clock(device: torch.device) -> float:
@@ -38,17 +40,17 @@ def clock(device: torch.device) -> float:
     return time.process_time() if one_thread else time.perf_counter()
 
 
-def generate(model: Any, ids: torch.Tensor, tokens: int) -> tuple[float, list[int]]:
-    """The seconds taken, and the new tokens."""
+def generate(model: Any, ids: torch.Tensor, tokens: int) -> float:
+    """The seconds taken."""
     start = clock(ids.device)
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
     result = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-    new = result[0, ids.shape[1] :].tolist()  # Waits for the device.
-    return clock(ids.device) - start, new
+    result.tolist()  # Waits for the device.
+    return clock(ids.device) - start
 
 
 def median_seconds(model: Any, ids: torch.Tensor, tokens: int) -> float:
-    return statistics.median(generate(model, ids, tokens)[0] for _ in range(REPEATS))
+    return statistics.median(generate(model, ids, tokens) for _ in range(REPEATS))
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -59,16 +61,23 @@ def memory_bytes(device: torch.device) -> int:
     return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure_quality(model: Any, tokenizer: Any, text: torch.Tensor, prompt: torch.Tensor) -> str:
-    score = perplexity(model, text[0])
-    sample = tokenizer.decode(generate(model, prompt, NEW_TOKENS)[1], skip_special_tokens=True)
-    print(f"{text.numel()} tokens scored. Sample: {sample!r}", file=sys.stderr)
+def measure_quality(model: Any, text: torch.Tensor, prompt: torch.Tensor, scratch: Path) -> str:
+    """The first model to be measured leaves its predictions for the others."""
+    own, targets = predictions(model, text[0])
+    if not (path := scratch / "stock.pt").exists():
+        torch.save(own, path)
+    stock = torch.load(path, mmap=True)
+    perplexity = F.nll_loss(own, targets).exp()
+    divergence = F.kl_div(own, stock, log_target=True, reduction="batchmean")
+    agreement = (own.argmax(-1) == stock.argmax(-1)).float().mean()
+    scores = f"{perplexity:.1f} | {divergence:.3f} | {agreement:.0%}"
+    del own, stock
     experts = sum(p.nbytes for name, p in model.named_parameters() if ".experts." in name)
     experts += sum(module.nbytes for module in model.modules() if isinstance(module, mf.Block))
-    return f"{score:.3f} | {experts / 1e9:.2f} | {memory_bytes(model.device) / 1e9:.2f}"
+    return f"{scores} | {experts / 1e9:.2f} | {memory_bytes(model.device) / 1e9:.2f}"
 
 
-def measure_speed(model: Any, tokenizer: Any, text: torch.Tensor, prompt: torch.Tensor) -> str:
+def measure_speed(model: Any, text: torch.Tensor, prompt: torch.Tensor, scratch: Path) -> str:
     generate(model, text[:, :WINDOW], 2)  # Warms up, and reads mapped weights.
     prefill = median_seconds(model, text[:, :WINDOW], 1)
     decode = median_seconds(model, prompt, NEW_TOKENS + 1) - median_seconds(model, prompt, 1)
@@ -76,13 +85,13 @@ def measure_speed(model: Any, tokenizer: Any, text: torch.Tensor, prompt: torch.
 
 
 TABLES = {
-    "quality": (measure_quality, ["Perplexity", "Experts, GB", "In all, GB"]),
+    "quality": (measure_quality, ["Perplexity", "KL", "Same token", "Experts, GB", "In all, GB"]),
     "speed": (measure_speed, ["Prefill, tokens/s", "Decode, tokens/s"]),
 }
 
 
 @torch.inference_mode()
-def measure(format: str, args: argparse.Namespace) -> str:
+def measure(format: str, args: argparse.Namespace, scratch: Path) -> str:
     model: Any
     if format == "stock":
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
@@ -95,25 +104,27 @@ def measure(format: str, args: argparse.Namespace) -> str:
     messages = [{"role": "user", "content": PROMPT}]
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     inputs = (each["input_ids"].to(args.device) for each in (text, chat))
-    return TABLES[args.table][0](model, tokenizer, *inputs)
+    return TABLES[args.table][0](model, *inputs, scratch)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/Apache-2.0"))
+    parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--formats", default=FORMATS)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
     columns = ["Experts", *TABLES[args.table][1]]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for format in args.formats.split(","):
-        # A process for each, so that its memory is its own.
-        spawn = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-            print(f"| {format} | {pool.submit(measure, format, args).result()} |", flush=True)
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as scratch:
+        for format in dict.fromkeys(["stock", *args.formats.split(",")]):
+            # A process for each, so that its memory is its own.
+            with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
+                row = pool.submit(measure, format, args, Path(scratch)).result()
+            print(f"| {format} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from layers import FORMATS
 from moefuse._plain import ACT_FORMATS
 from moefuse._quantized import CODE_BITS, weight_format
 from moefuse.checkpoints._families import FAMILIES
+from moefuse.cli import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,13 +26,15 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/migration.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
 
 
-@pytest.mark.parametrize("page", ["docs/checkpoints.md", "docs/integrations.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/checkpoints.md", "docs/integrations.md", "docs/saving.md"]
+)
 def test_the_model_examples_run(page, samples, tmp_path, monkeypatch):
     """On one rank, with a tiny model of the same family in a folder that has the hub's name."""
     transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
@@ -39,8 +42,11 @@ def test_the_model_examples_run(page, samples, tmp_path, monkeypatch):
     samples.draft("granitemoe-bf16").save(folder)
     words = tokenizers.models.WordLevel({str(token): token for token in range(32)}, unk_token="3")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
     monkeypatch.chdir(tmp_path)
+    for command in re.findall(r"^(?:\$ )?moefuse (quantize .*)", read(page), re.MULTILINE):
+        assert main(command.split()) == 0
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in launch.items():

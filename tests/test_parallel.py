@@ -68,6 +68,8 @@ def compare_model(path, ids):
         steps = dict.fromkeys(("max_new_tokens", "min_new_tokens"), len(mine) if sharded else 2)
         generated = model.generate(mine, synced_gpus=sharded, **steps)
         assert torch.equal(generated, whole.generate(mine, **steps))
+        with pytest.raises(NotImplementedError, match="only a part of its experts"):
+            model.save_pretrained(path / "saved")
 
 
 def run_rank(rank, samples, scratch):

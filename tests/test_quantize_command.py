@@ -93,7 +93,7 @@ def test_the_error_is_reported(source, out, capsys):
     rounded = [mf.quantize(each, "int4", group_size=64).dequantize() for each in weights]
     error = relative_error(*(torch.cat([w.flatten() for w in ws]) for ws in (rounded, weights)))
     report = capsys.readouterr()
-    assert f"layer 0 (1 of 1): error {error:.2%}\nerror of all experts {error:.2%}" in report.out
+    assert f"0.mlp.experts: error {error:.2%}\nerror of all experts {error:.2%}" in report.out
     assert "warning" not in report.err
 
 
@@ -171,12 +171,12 @@ def test_bad_input_is_named_and_leaves_nothing(samples, source, tmp_path, out, c
     assert_refused(capsys, out, "neither a folder", tmp_path / "absent", "mxfp4")
     assert_refused(capsys, out, "--group_size is for int4", source, "mxfp4", "--group_size", "32")
     assert_refused(capsys, out, "--max_shard_size is", source, "mxfp4", "--max_shard_size", "0MB")
-    assert_refused(capsys, out, r"experts\.0\..*160", samples.path("mixtral-bf16"), "int4")
+    assert_refused(capsys, out, "intermediate_size is 160", samples.path("mixtral-bf16"), "int4")
     draft = Draft.read(source)
     for format, value in [("mxfp4", torch.nan), ("int4", torch.inf), ("nvfp4", -torch.inf)]:
         draft.tensors[EXPERT][3, 5] = value
         folder = draft.save(tmp_path / format)
-        assert_refused(capsys, out, "expert 2 of layer 0 is not finite", folder, format)
+        assert_refused(capsys, out, r"0\.mlp\.experts\.2 is not finite", folder, format)
     del draft.tensors[EXPERT]
     assert_refused(capsys, out, f"{EXPERT} is missing", draft.save(tmp_path / "short"), "mxfp4")
 

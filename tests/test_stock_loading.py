@@ -7,8 +7,8 @@ import torch
 
 import moefuse as mf
 from checkpoint_tools import random_model, relative_error
-from families import RELEASES, build_model
-from samples import FAMILIES, IN_TRANSFORMERS
+from samples import FAMILIES, IN_TRANSFORMERS, SAMPLES
+from test_every_family import MODEL_TYPES, saved
 from written import FORMATS, quantize, save_qwen
 
 transformers = pytest.importorskip("transformers")
@@ -41,7 +41,7 @@ def reads_right(source, out, error, kind=transformers.AutoModelForCausalLM):
             w1 = [torch.cat((each.gate_proj.weight, each.up_proj.weight)) for each in module]
             found[f"{name}.gate_up_proj"] = torch.stack(w1).mT
             found[f"{name}.down_proj"] = torch.stack([each.down_proj.weight for each in module]).mT
-    experts = [name for name in expected if re.search(r"\.experts\.\w+_proj$", name)]
+    experts = [name for name in expected if re.search(r"experts\.(gate_up|up|down)_proj$", name)]
     if missing or any(found[name].shape != expected[name].shape for name in experts):
         return False
     others = expected.keys() - experts
@@ -72,8 +72,10 @@ def test_every_format(tmp_path, capsys, format, width):
 
 
 @pytest.mark.parametrize("format", ["mxint4", "fp8_block"])
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in IN_TRANSFORMERS])
-def test_the_families_of_the_samples(tmp_path, capsys, family, format):
+@pytest.mark.parametrize(
+    "family", ["mixtral", "deepseek_v3", "nemotron_h", "llama4_text", "granitemoe"]
+)
+def test_packed_codes_and_blocks_under_each_familys_names(tmp_path, capsys, family, format):
     (count, width), settings = FAMILIES[family]
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, width: 128, count: 4}
     sizes["num_experts_per_tok"] = 1
@@ -83,8 +85,25 @@ def test_the_families_of_the_samples(tmp_path, capsys, family, format):
     assert reads_right(source, tmp_path / "out", error) != warned
 
 
-@pytest.mark.parametrize("name", [name for name in RELEASES if name != "kimi-k3"])
-def test_the_releases(tmp_path, capsys, name):
-    kind = type(build_model(name, source := tmp_path / "source").stock)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_family(tmp_path, capsys, model_type):
+    kind = type(saved(model_type, source := tmp_path / "source"))
     error, warned = write(source, tmp_path / "out", "fp8_channel", capsys)
     assert reads_right(source, tmp_path / "out", error, kind) != warned
+
+
+def test_gpt_oss_in_its_own_dialect(samples, tmp_path, capsys):
+    error, warned = write(samples.path("gptoss-bf16"), tmp_path, "mxfp4", capsys)
+    assert reads_right(samples.path("gptoss-bf16"), tmp_path, error) and not warned
+
+
+@pytest.mark.parametrize("name", [k for k, v in SAMPLES.items() if v.family not in IN_TRANSFORMERS])
+def test_what_save_pretrained_writes_of_each_dialect(samples, tmp_path, recwarn, name):
+    mf.from_pretrained(samples.path(name), progress=False).save_pretrained(tmp_path)
+    expected = samples.expected(name)
+    try:
+        logits = load_stock(tmp_path)[0].float()(expected["input_ids"], use_cache=False).logits
+    except (RuntimeError, ValueError):
+        logits = torch.zeros_like(expected["logits"])
+    warned = any(WARNING in str(each.message) for each in recwarn)
+    assert (relative_error(logits, expected["logits"]) < 0.05) != warned

@@ -157,13 +157,6 @@ def test_tensors_outside_the_blocks_are_checked(samples, tmp_path, name, value, 
         load(source.save(tmp_path))
 
 
-def test_a_refused_save_writes_nothing(samples, tmp_path):
-    model = mf.from_pretrained(samples.path("gptoss-mxfp4"), progress=False)
-    with pytest.raises(NotImplementedError, match="cannot be saved"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 def test_the_memory_footprint_counts_the_experts(samples):
     from transformers import AutoModelForCausalLM
 
@@ -173,15 +166,13 @@ def test_the_memory_footprint_counts_the_experts(samples):
     assert model.get_memory_footprint() == pytest.approx(stock, rel=0.01)
 
 
-def test_quantize_progress_and_saving(samples, tmp_path, capsys):
+def test_quantize_and_progress(samples, capsys):
     model = mf.from_pretrained(samples.path("mixtral-bf16"), quantize="mxint4")
     assert "Loading" in capsys.readouterr().err
     assert model.model.layers[0].mlp.formats == ("mxint4", "mxint4")
     expected = samples.expected("mixtral-bf16")
     logits = model.float()(expected["input_ids"]).logits
     assert 0.015 < relative_error(logits, expected["logits"]) < 0.3
-    with pytest.raises(NotImplementedError, match="cannot be saved"):
-        model.save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match="output_router_logits"):
         model(expected["input_ids"], output_router_logits=True)
 

@@ -11,6 +11,7 @@ import torch
 from moefuse._layer import MoE
 from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import refuse_recording
+from moefuse._quantized import from_operands
 
 _PARTS = ("data", "scale", "tensor_scale", "zero_point")
 _STATIC_SCALES = ("x_scale", "h_scale")
@@ -42,6 +43,22 @@ class Stack:
             for name, part in parts.items()
             if part is not None
         }
+
+    def static_scale(self, name: str) -> float | None:
+        """x_scale or h_scale, if the layer uses one."""
+        return self._layout.get(name)
+
+    def expert(self, tensors: Mapping[str, torch.Tensor], row: int) -> dict[str, Any]:
+        """One of those that `read` gives, as `MoE.unpack_expert` would give it."""
+        found: dict[str, Any] = {}
+        for name, entry in self._to_native(tensors).items():
+            if isinstance(entry, list):
+                parts = (None if part is None else part[row] for part in entry[1:-2])
+                format = None if entry[0] == "bf16" else entry[0]
+                found[name] = from_operands(format, *entry[-2:], *parts, None)
+            elif isinstance(entry, torch.Tensor):
+                found[name] = entry[row]
+        return found | {"w1": (found["w1"], found["w1_up"])} if "w1_up" in found else found
 
     def _to_native(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         native: dict[str, Any] = {}

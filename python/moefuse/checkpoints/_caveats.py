@@ -16,6 +16,7 @@ class Written:
 
     model_type: str
     dialect: str
+    is_unread: bool  # Whether transformers is known to lack a rule for experts stored one by one.
     schemes: set[Scheme] = field(default_factory=set)
     mixed_experts: bool = False  # Whether gate, up and down differ in one of them.
     untied: bool = False  # Whether gate and up have different global scales.
@@ -40,7 +41,7 @@ def caveats(written: Written) -> list[str]:
     reasons = {
         "transformers": [
             (
-                formats and written.model_type.startswith(only_stacks),
+                formats and (written.is_unread or written.model_type.startswith(only_stacks)),
                 f"it drops the quantised experts of {written.model_type}, and runs on random ones",
             ),
             ("nvfp4" in formats, "it drops nvfp4's global scales, and computes wrong values"),

@@ -124,12 +124,14 @@ class StoredBlock:
                     why = f"the config has {checkpoint.num_experts} experts"
                 raise self._files.error(name, f"is left over: {why}")
 
+    def shared_names(self) -> list[str]:
+        return [f"{self.prefix}{self._family.shared}.{name}" for name in self._shared_projections]
+
     def shared_expert(self) -> Expert | None:
         hidden, width = self.checkpoint.hidden, self.checkpoint.shared_width()
         if not width:
             return None
-        prefix = f"{self.prefix}{self._family.shared}."
-        *first, down = (prefix + name for name in self._shared_projections)
+        *first, down = self.shared_names()
         read = partial(self.checkpoint.matrix, has_bias=self.checkpoint.dense_biases)
         if len(self._shared_projections) < len(self._family.projections):  # Gate and up in one.
             return (*read(first[0], 2 * width, hidden).halves(), read(down, hidden, width))

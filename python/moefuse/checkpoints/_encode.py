@@ -1,11 +1,11 @@
 """The dialects that are written: a projection's tensors, and the settings that describe them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from moefuse.checkpoints._matrix import Matrix
+from moefuse.checkpoints._matrix import Expert, Matrix
 from moefuse.checkpoints._settings import Json
 
 _TO_UNSIGNED = 0x88
@@ -67,7 +67,7 @@ class Scheme(NamedTuple):
 
 def _words(pairs: torch.Tensor) -> torch.Tensor:
     """Bytes of two signed nibbles, as 32-bit words of eight unsigned ones."""
-    return (pairs ^ _TO_UNSIGNED).contiguous().view(torch.int32)
+    return (pairs ^ _TO_UNSIGNED).flatten().view(torch.int32).view(len(pairs), -1)
 
 
 def _divisor(multiplier: float) -> torch.Tensor:
@@ -78,6 +78,10 @@ def _divisor(multiplier: float) -> torch.Tensor:
 
 def tensors(matrix: Matrix, dialect: str) -> dict[str, torch.Tensor]:
     """By the ends of their names."""
+    if any(matrix.block_offset):
+        raise NotImplementedError(
+            "gate and up share a block of fp8_block scales, so they cannot be saved one by one"
+        )
     data, scheme = matrix.data(), Scheme.of(matrix)
     scale = matrix.scale
     if scale is not None and matrix.format in ("mxfp4", "mxfp8"):
@@ -97,7 +101,7 @@ def tensors(matrix: Matrix, dialect: str) -> dict[str, torch.Tensor]:
         parts = {"weight_packed": _words(data), "weight_scale": scale}
         parts["weight_shape"] = torch.tensor(matrix.shape)
         if scheme.zero_points and matrix.zero_point is not None:  # Packed along N.
-            nibbles = matrix.zero_point.T.contiguous().view(torch.uint8) & 0xF
+            nibbles = matrix.zero_point.T.view(torch.uint8) & 0xF
             parts["weight_zero_point"] = _words(nibbles[:, ::2] | nibbles[:, 1::2] << 4).T
     else:
         parts = {"weight_packed" if "fp4" in matrix.format else "weight": data}
@@ -107,6 +111,31 @@ def tensors(matrix: Matrix, dialect: str) -> dict[str, torch.Tensor]:
         parts |= {f"{role}_global_scale": _divisor(x) for role, x in scalars.items() if x}
     parts["bias"] = matrix.bias
     return {role: part for role, part in parts.items() if part is not None}
+
+
+def stack_parts(
+    experts: Iterable[Expert], count: int, stacks: int, interleaved: bool, dialect: str = ""
+) -> list[dict[str, torch.Tensor]]:
+    """The `tensors` of `count` experts. With fewer `stacks` than projections, gate and up join."""
+    result: list[dict[str, torch.Tensor]] = [{} for _ in range(stacks)]
+    for index, expert in enumerate(experts):
+        parts = [tensors(matrix, dialect) for matrix in expert]
+        if stacks < len(parts):
+            gate, up, down = parts
+            pairs = {role: torch.stack((gate[role], up[role]), int(interleaved)) for role in gate}
+            parts = [{role: pair.flatten(0, 1) for role, pair in pairs.items()}, down]
+        for stack, roles in zip(result, parts, strict=True):
+            for role, part in roles.items():
+                if role not in stack:
+                    stack[role] = part.new_empty(count, *part.shape, device="cpu")
+                stack[role] = stack[role].to(_widest(stack[role], part))
+                stack[role][index] = part
+    return result
+
+
+def _widest(a: torch.Tensor, b: torch.Tensor) -> torch.dtype:
+    """One expert's bias may need FP32 where the others' do not."""
+    return max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
 
 
 def compressed_tensors(targets: Mapping[Scheme, list[str]], ignore: Sequence[str]) -> Json:

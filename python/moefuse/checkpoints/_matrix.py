@@ -99,7 +99,7 @@ class Stored:
 
     def take_scale(self, role: str) -> float:
         """A scale that is one number."""
-        value = self.take(role, FLOATS, *[1] * self.peek(role).dim()).item()
+        value = self.take(role, (*FLOATS, torch.float64), *[1] * self.peek(role).dim()).item()
         if not 0 < value < float("inf"):
             raise self.error(role, f"is {value}, but a scale must be positive and finite")
         return value
@@ -151,6 +151,22 @@ class Matrix:
         shape = (data.shape[0], data.shape[1] * per_byte)
         return cls(format, shape, codes, **parts)  # type: ignore[arg-type]
 
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor | QuantizedTensor) -> "Matrix":
+        if isinstance(tensor, torch.Tensor):
+            return cls.of("bf16", tensor)
+        scale, multiplier = tensor.scale, tensor.tensor_scale
+        block = (1, 1) if scale is None else (1, tensor.shape[1] // scale.shape[1])
+        return cls.of(
+            tensor.format,
+            tensor.data,
+            scale=scale,
+            block=(128, 128) if tensor.format == "fp8_block" else block,
+            block_offset=tuple(tensor.block_offset),
+            tensor_scale=None if multiplier is None else multiplier.item(),
+            zero_point=tensor.zero_point,
+        )
+
     @property
     def column_unit(self) -> int:
         """Columns can be cut at its multiples. FP8 blocks can be cut anywhere."""
@@ -201,17 +217,8 @@ class Matrix:
         return self.cut(rows=gate), self.cut(rows=up)
 
     def quantized(self, format: str, group_size: int | None, device: torch.device) -> "Matrix":
-        made = quantize(self.data().to(device).contiguous()[None], format, group_size=group_size)
-        scale = None if made.scale is None else made.scale[0]
-        block = (1, 1) if scale is None else (1, self.shape[1] // scale.shape[1])
-        return Matrix.of(
-            made.format,
-            made.data[0],
-            scale=scale,
-            block=(128, 128) if made.format == "fp8_block" else block,
-            tensor_scale=None if made.tensor_scale is None else made.tensor_scale.item(),
-            bias=self.bias,
-        )
+        made = quantize(self.data().to(device).contiguous(), format, group_size=group_size)
+        return replace(Matrix.from_tensor(made), bias=self.bias)
 
     def dequantize(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         out = torch.empty(self.shape, dtype=dtype, device=device)

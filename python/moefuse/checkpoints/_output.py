@@ -43,6 +43,7 @@ class Output:
         self._staging = folder / ".incomplete"
         self._held: dict[str, torch.Tensor] = {}
         self._held_bytes = 0
+        self._large: list[torch.Tensor] = []  # Those of them that were not copied.
         self._room = _NO_ROOM  # What is left of the last chunk.
         self._shards: list[list[str]] = []  # The names of the tensors in each.
         self._staged: dict[str, Path] = {}  # By their final names.
@@ -96,7 +97,10 @@ class Output:
         """Small ones are copied into chunks. Among temporaries, they would double the heap."""
         chunk, size = min(self._shard_bytes, _CHUNK_BYTES), tensor.nbytes
         if not 0 < size <= chunk // 4:
-            return tensor.cpu().contiguous()
+            tensor = tensor.cpu().contiguous()
+            is_tied = any(each.data_ptr() == tensor.data_ptr() for each in self._large)
+            self._large.append(tensor.clone() if is_tied else tensor)
+            return self._large[-1]
         if size > len(self._room):
             self._room = _NO_ROOM.new_empty(chunk)
         place, self._room = self._room[:size], self._room[size + -size % 16 :]
@@ -110,6 +114,7 @@ class Output:
             raise OSError(f"cannot write to {self.folder}: {error}") from error
         self._shards.append(list(self._held))
         self._held, self._held_bytes, self._room = {}, 0, _NO_ROOM
+        self._large = []
 
     def finish(self, config: Json) -> None:
         self._write_shard()

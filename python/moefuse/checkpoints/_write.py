@@ -1,13 +1,15 @@
 """Writes a model's tensors, some of them quantised, and the config that describes them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
+from typing import Protocol
 
 import torch
 
 from moefuse.checkpoints import _encode
 from moefuse.checkpoints._caveats import Written, caveats
+from moefuse.checkpoints._config import AnyConfig, Config
 from moefuse.checkpoints._encode import Scheme
 from moefuse.checkpoints._files import FORMAT_VERSION, VERSION_KEY
 from moefuse.checkpoints._matrix import Expert, Matrix
@@ -16,7 +18,6 @@ from moefuse.checkpoints._settings import Json
 from moefuse.checkpoints._stored_experts import StoredExperts
 
 _ANY_EXPERT = r"\.experts\.\d+\..*"
-_GPT_OSS = ("experts.gate_up_proj", "experts.down_proj")
 _PLAIN = Scheme("bf16")
 
 
@@ -33,17 +34,37 @@ def _without_quantization(config: Json) -> Json:
     }
 
 
-class Writer:
-    """`formats` are those of all the projections to come, which decide the dialect."""
+class Place(Protocol):
+    """Where a source holds one block's routed experts: a projection is `prefix`.INDEX.NAME."""
 
-    def __init__(self, output: Output, model_type: str, formats: Collection[str]) -> None:
+    @property
+    def routed(self) -> object: ...
+    @property
+    def prefix(self) -> str: ...
+    @property
+    def projections(self) -> Sequence[str]: ...
+
+
+class Writer:
+    """`formats` are those of all the projections to come, which decide the dialect.
+
+    `is_unread` says that transformers has no rule for this model's experts stored one by one.
+    """
+
+    def __init__(
+        self, output: Output, config: AnyConfig, formats: Collection[str], is_unread: bool
+    ) -> None:
+        text_type = config.text.get("model_type", str, default="")
+        model_type = config.model_type if isinstance(config, Config) else text_type
         self._output = output
         self._dialect = "compressed-tensors"
         if set(formats) - {"bf16"} == {"fp8_block"}:
             self._dialect = "fp8"
         elif model_type == "gpt_oss" and set(formats) == {"mxfp4"}:
             self._dialect = "mxfp4"
-        self._written = Written(model_type, self._dialect)
+        # transformers has MiniMax-M3's rule only for its multimodal model.
+        is_unread |= config.top.get("model_type", str) == "minimax_m3_vl_text"
+        self._written = Written(model_type, self._dialect, is_unread)
         self._routed: dict[str, dict[str, Scheme]] = {}  # By block, then by projection.
         self._others: dict[str, Scheme] = {}
         self._unquantized = {"lm_head"}  # A tied head has no tensor.
@@ -60,50 +81,48 @@ class Writer:
             put(f"{prefix}.{role}", part)
         return Scheme.of(matrix)
 
-    def put_projection(self, prefix: str, matrix: Matrix) -> None:
-        """One that is not a routed expert's."""
-        if (scheme := self._put_matrix(prefix, matrix)) != _PLAIN:
-            self._others[prefix] = scheme
-
-    def put_experts(self, place: StoredExperts, experts: Iterator[Expert]) -> None:
-        """One block's routed experts, in place of those that `place` reads."""
-        first = next(experts)
-        experts = chain([first], experts)
-        if self._dialect == "mxfp4" or (place.stacks and first[0].format == "bf16"):
-            self._written.note(first)
-            self._put_stacks(place, experts)
-            return
-        prefix = place.prefix + place.module
-        schemes = self._routed[prefix] = {}
-        for index, expert in enumerate(experts):
-            self._written.note(expert)
-            for name, matrix in zip(place.projections, expert, strict=True):
-                projection = f"{prefix}.{index}.{name}"
-                schemes[projection] = self._put_matrix(projection, matrix)
-
-    def _put_stacks(self, place: StoredExperts, experts: Iterator[Expert]) -> None:
-        """As gpt-oss is released, or as the source holds its BF16."""
-        is_packed = self._dialect == "mxfp4"
-        names = [place.prefix + name for name in (_GPT_OSS if is_packed else place.stacks)]
-        transposed = place.is_transposed()
-        stacks: dict[str, torch.Tensor] = {}
-        for index, expert in enumerate(experts):
-            parts = [_encode.tensors(matrix, self._dialect) for matrix in expert]
-            if len(names) < len(parts):
-                gate, up, down = parts
-                pairs = {k: torch.stack((gate[k], up[k]), int(place.interleaved)) for k in gate}
-                parts = [{role: pair.flatten(0, 1) for role, pair in pairs.items()}, down]
-            for stem, roles in zip(names, parts, strict=True):
+    def put_shared(self, names: Sequence[str], expert: Expert) -> None:
+        if len(names) < len(expert):  # Gate and up in one.
+            if any(matrix.format != "bf16" for matrix in expert):
+                raise NotImplementedError(f"{names[0]} is quantised, and cannot be joined again")
+            for name, roles in zip(names, _encode.stack_parts([expert], 1, 2, False), strict=True):
                 for role, part in roles.items():
-                    name = f"{stem}_{role}"
-                    if role == "weight":
-                        name = stem if stem in place.files else f"{stem}.weight"
-                        part = part.T if transposed else part
-                    if name not in stacks:
-                        stacks[name] = part.new_empty(place.count, *part.shape, device="cpu")
-                    stacks[name][index] = part
-        for name in list(stacks):
-            (self._output.put if is_packed else self.put)(name, stacks.pop(name))
+                    self.put(f"{name}.{role}", part[0])
+            return
+        for name, matrix in zip(names, expert, strict=True):
+            if (scheme := self._put_matrix(name, matrix)) != _PLAIN:
+                self._others[name] = scheme
+
+    def put_experts(self, place: Place, count: int, experts: Iterator[Expert]) -> None:
+        """One block's routed experts. Those in BF16 are stacked if the source's are."""
+        first, stored = next(experts), place.routed
+        experts = chain([first], experts)
+        self._written.note(first)
+        if self._dialect == "mxfp4":
+            stacks = _encode.stack_parts(experts, count, 2, True, "mxfp4")
+            for name, roles in zip(("gate_up_proj", "down_proj"), stacks, strict=True):
+                for role, part in roles.items():
+                    self._output.put(f"{place.prefix}.{name}_{role}", part)
+        elif isinstance(stored, StoredExperts) and stored.stacks and first[0].format == "bf16":
+            self._put_stacks(stored, experts)
+        else:
+            schemes = self._routed[place.prefix] = {}
+            for index, expert in enumerate(experts):
+                self._written.note(expert)
+                for name, matrix in zip(place.projections, expert, strict=True):
+                    projection = f"{place.prefix}.{index}.{name}"
+                    schemes[projection] = self._put_matrix(projection, matrix)
+
+    def _put_stacks(self, stored: StoredExperts, experts: Iterator[Expert]) -> None:
+        stacks = _encode.stack_parts(experts, stored.count, len(stored.stacks), stored.interleaved)
+        for name, roles in zip(stored.stacks, stacks, strict=True):
+            name, weight = stored.prefix + name, roles.pop("weight")
+            if roles.keys() - {"bias"}:
+                raise NotImplementedError(f"{name} is quantised beside a stack that is not")
+            weight = weight.mT if stored.is_transposed() else weight
+            self.put(name if name in stored.files else f"{name}.weight", weight)
+            if roles:
+                self.put(f"{name}_bias", roles["bias"])
 
     def _targets(self) -> dict[Scheme, list[str]]:
         """The routed experts come first, because transformers looks no further."""

@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.words = words[1:]
     try:
         return int(module.run(args))
-    except (ValueError, TypeError, OSError, NotImplementedError) as error:
+    except (ValueError, TypeError, OSError, NotImplementedError, ImportError) as error:
         print(f"moefuse {args.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

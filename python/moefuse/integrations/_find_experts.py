@@ -1,18 +1,19 @@
 """Finds the stored experts of a transformers experts module whose family has no row."""
 
 import re
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from moefuse.checkpoints._builder import Routed
 from moefuse.checkpoints._checkpoint import StoredBlock
+from moefuse.checkpoints._config import AnyConfig, Config
 from moefuse.checkpoints._dialects import Dialect
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._stored_experts import PROJECTIONS, StoredExperts
-from moefuse.integrations._origins import NUMBERED, Origins
+from moefuse.integrations._origins import NUMBERED, Origin, Origins
 from moefuse.integrations._packed_experts import ModuleExperts, matrix_names, sizes, stack_names
 from moefuse.integrations._tensors import check_tensor, plain_tensor
 
@@ -27,6 +28,7 @@ class Found(NamedTuple):
     projections: tuple[str, ...]
     block: StoredBlock | None = None  # If it is replaced whole.
     release: Callable[[], None] = lambda: None  # Frees what reading them has left in memory.
+    origins: Mapping[str, Origin] = MappingProxyType({})  # Of stacks that transformers converts.
 
 
 def _reader(
@@ -42,6 +44,10 @@ def _default_projections(module: Any) -> tuple[str, ...]:
     return PROJECTIONS if module.has_gate else PROJECTIONS[1:]
 
 
+def _only_stacks(rule: Any) -> bool:
+    return bool(rule) and {type(each).__name__ for each in rule.operations} <= _STACKING
+
+
 def find_numbered(
     modules: dict[str, Any], origins: Origins, files: Files, dialect: Dialect
 ) -> dict[str, Found]:
@@ -55,8 +61,7 @@ def find_numbered(
         path, places = origins.rename(f"{parent}.down_proj")[0].rpartition(".")[0], {}
         for projection in seen:
             target, pattern = origins.rename(f"{parent}.0.{projection}.weight")
-            rule = origins.converter(pattern)
-            if rule and {type(each).__name__ for each in rule.operations} <= _STACKING:
+            if _only_stacks(rule := origins.converter(pattern)):
                 path, _, role = target.rpartition(".")
                 places[projection] = (role == "down_proj", rule.source_patterns.index(pattern))
         if path in modules:
@@ -122,16 +127,25 @@ def find_stacked(module: Any, path: str, origins: Origins, files: Files, dialect
     """Any others, once `origins` has been given all the names."""
     projections = _default_projections(module)
     held: dict[str, torch.Tensor] = {}
+    own: dict[str, Origin] = {}
     routed: Routed
     if dialect.name and (stacks := _quantized_stacks(module, path, origins, files)):
         routed = _reader(module, files, dialect, "", projections=projections, stacks=stacks)
         names = [name for each in stacks for name in files.names(each)]
     else:
         routed = _converted(module, path, origins, files, held)
-        names = [
-            name for role in stack_names(module) for name, _ in origins[f"{path}.{role}"].parts
-        ]
+        own = {f"{path}.{role}": origins[f"{path}.{role}"] for role in stack_names(module)}
+        names = [name for origin in own.values() for name, _ in origin.parts]
     prefix = re.sub(r"(?<=experts)\..*", "", names[0])
     if origins.rename(f"{prefix}.down_proj")[0] != f"{path}.down_proj":
         prefix = path
-    return Found(routed, names, prefix, projections, release=held.clear)
+    return Found(routed, names, prefix, projections, release=held.clear, origins=own)
+
+
+def is_unread_by_transformers(
+    config: AnyConfig, experts: Mapping[str, Found], origins: Origins
+) -> bool:
+    """Whether a family without a row lacks a rule that simply stacks experts stored one by one."""
+    names = (f"{each.prefix}.0.{each.projections[-1]}.weight" for each in experts.values())
+    rules = (origins.converter(origins.rename(name)[1]) for name in names)
+    return not isinstance(config, Config) and not all(map(_only_stacks, rules))

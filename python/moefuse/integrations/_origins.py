@@ -6,6 +6,7 @@ transformers' own rules say how each family's names and layouts differ between t
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from moefuse.checkpoints._files import Files
@@ -38,6 +39,26 @@ class Origin:
             self.converter.add_tensor(self.targets[0], name, pattern, lambda value=value: value)
         made = self.converter.convert(self.targets[0], model=model, config=config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    def revert(self, values: dict[str, Any], config: Any) -> dict[str, Any]:
+        """The parts that `convert` turns into the targets' `values`, by their stored names."""
+        first = self.targets[0]
+        if self.converter is None:
+            return {self.parts[0][0]: values[first]}
+        model = SimpleNamespace(get_parameter=lambda _: values[first])
+        reverse = self.converter.reverse_transform()
+        for name, pattern in zip(self.targets, reverse.source_patterns, strict=True):
+            reverse.add_tensor(name, name, pattern, values[name])
+        made = reverse.convert(first, model=model, config=config).values()
+        order = sorted(self.parts, key=lambda part: self.converter.source_patterns.index(part[1]))
+        parts = {
+            name: each[0] if isinstance(each, list) else each
+            for (name, _), each in zip(order, made, strict=True)
+        }
+        again = self.convert(parts.__getitem__, model, config)
+        if not all(again[name].equal(values[name]) for name in self.targets):
+            raise NotImplementedError(f"transformers cannot turn {first} back into {order[0][0]}")
+        return parts
 
 
 class Origins(dict[str, Origin]):

@@ -1,6 +1,6 @@
 """Stands in for a transformers experts module. The router and shared expert stay the model's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from moefuse._activation import Activation
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
 from moefuse.checkpoints._builder import Options, Routed, RoutedBuilder
+from moefuse.checkpoints._encode import stack_parts
 from moefuse.checkpoints._matrix import Expert, Matrix
 from moefuse.checkpoints._packed import Layer, Packed
 from moefuse.integrations._formula import find_formula
@@ -75,6 +76,13 @@ class ModuleExperts(NamedTuple):
 
         w1, down = map(matrix, matrix_names(module))
         return (*w1.halves(not module.is_concatenated), down) if module.has_gate else (w1, down)
+
+    def stacks(self, experts: Iterable[Expert]) -> list[torch.Tensor]:
+        """The reverse: the parameters that `stack_names` lists."""
+        module = self.module
+        parts = stack_parts(experts, sizes(module)[0], 2, not module.is_concatenated)
+        weights = [each["weight"].mT if module.is_transposed else each["weight"] for each in parts]
+        return weights + [each["bias"] for each in parts if module.has_bias]
 
 
 class PackedExperts(Packed):

@@ -5,9 +5,8 @@ misreads some dialects, and it only warns about tensors that are missing or left
 """
 
 import os
-import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -22,10 +21,11 @@ from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS
 from moefuse.checkpoints._packed import Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
-from moefuse.checkpoints._settings import Settings
+from moefuse.checkpoints._settings import Json, Settings
 from moefuse.integrations._find_experts import Found
 from moefuse.integrations._origins import Origins
 from moefuse.integrations._placement import DeviceMap, Placement, parents
+from moefuse.integrations._saving import save_pretrained, settings_of
 from moefuse.integrations._skeleton import build_skeleton
 from moefuse.integrations._stand_ins import Replaced
 from moefuse.integrations._tensors import TensorReader, compute_buffers
@@ -41,6 +41,9 @@ class Provenance(NamedTuple):
     files: Files
     experts: dict[str, Found]  # By the path of the Packed module that holds them.
     origins: Origins  # Of every other tensor.
+    config: AnyConfig
+    is_text: bool  # Whether the model is only the text model of `config`.
+    settings: tuple[Json, Json | None]  # `settings_of` the model as it was loaded.
 
 
 def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -> None:
@@ -50,20 +53,25 @@ def _refuse_router_logits(model: Any, arguments: Any, options: dict[str, Any]) -
         )
 
 
-def _refuse_saving(*arguments: Any, **options: Any) -> None:
-    """transformers would write a config, perhaps over the checkpoint's, before a block refused."""
-    raise NotImplementedError("packed experts cannot be saved; keep the checkpoint they came from")
-
-
 def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
     """Experts and routers are neither parameters nor buffers, so transformers would omit them."""
     packed: list[Any] = [module for module in model.modules() if isinstance(module, Packed)]
     routers: list[Any] = [module.router for module in packed if isinstance(module, Block)]
     held = sum(each.nbytes for each in packed) + sum(each.weight.nbytes for each in routers)
-    return held + model.__class__.get_memory_footprint(model, return_buffers)
+    return held + model.__class__.__base__.get_memory_footprint(model, return_buffers)
 
 
-def _read_config(files: Files) -> AnyConfig:
+@cache
+def _with_packed_experts(kind: type) -> type:
+    """A subclass of the same name, by which transformers finds a model's rules.
+
+    Methods that are set on a model would have to keep it alive, or lose it before they ran.
+    """
+    methods = {"save_pretrained": save_pretrained, "get_memory_footprint": _memory_footprint}
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
+
+
+def read_config(files: Files) -> AnyConfig:
     """With its family's row, if there is one."""
     config = AnyConfig(Settings(files.config, files.path()), files.json)
     top, text = (each.get("model_type", str) for each in (config.top, config.text))
@@ -148,7 +156,7 @@ def from_pretrained(
         raise ValueError(f"device is {device!r} and device_map is {device_map!r}; give only one")
     device = usable_device(device)
     files = Files(path, revision, token, cache_dir, local_files_only, subfolder)
-    config = _read_config(files)
+    config = read_config(files)
     dialect = Dialect(quantization := config.quantization())
     model, wrapper = build_skeleton(config, files, dtype or config.dtype, attn_implementation)
     replaced = Replaced(model, config, options)
@@ -159,7 +167,8 @@ def from_pretrained(
 
     # Up to here only configs have been read, and up to _run only names.
     origins = Origins(files, model, wrapper)
-    source = Provenance(files, replaced.locate(files, dialect, origins), origins)
+    experts = replaced.locate(files, dialect, origins)
+    source = Provenance(files, experts, origins, config, wrapper is not None, settings_of(model))
 
     def replace(path: str) -> None:
         found, device = source.experts[path], placement.device(path)
@@ -175,7 +184,5 @@ def from_pretrained(
     if replaced.are_blocks:
         model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     model._provenance = source
-    model.save_pretrained = _refuse_saving
-    # Without the proxy, a deleted model would keep its memory until the next garbage collection.
-    model.get_memory_footprint = partial(_memory_footprint, weakref.proxy(model))
+    model.__class__ = _with_packed_experts(model.__class__)
     return model.eval()
