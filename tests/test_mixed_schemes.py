@@ -155,15 +155,25 @@ MODELS = {
     "auto-round": ("auto-round", "bf16", "auto-round", "bf16", "auto-round"),
     "quark-uint4": ("quark-uint4", "quark-uint4", "quark-uint4", "bf16", "quark-uint4"),
 }
+MODELS |= {f"only-{name}": (name,) * 5 for name in DIALECTS if name != "mxfp4"}
+MIXED_SETTINGS = {
+    "compressed-tensors": compressed(*COMPRESSED),
+    "modelopt": MIXTURES["modelopt"][0],
+}
 PLACES = (r"self_attn\.", r"shared_expert\.", r"0\.mlp\.experts", r"experts\.[02]", r"experts\.")
 
 
+@pytest.mark.filterwarnings("ignore:do not load this checkpoint")
 @pytest.mark.parametrize("name", MODELS)
 def test_attention_layers_and_experts_of_a_whole_model(tmp_path, device, name):
     transformers = pytest.importorskip("transformers")
-    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 4}
+    sizes = dict.fromkeys(
+        ("hidden_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 128
+    )
     # With every expert chosen, no rounding can change a route.
-    random_model("qwen2_moe", **sizes, num_experts_per_tok=4).save_pretrained(tmp_path / "plain")
+    random_model("qwen2_moe", **sizes, num_experts=4, num_experts_per_tok=4).save_pretrained(
+        tmp_path / "plain"
+    )
     plain, draft = (Draft.read(tmp_path / "plain") for _ in range(2))
     for key, tensor in plain.tensors.items():
         places = zip(PLACES, MODELS[name], strict=True)
@@ -175,13 +185,8 @@ def test_attention_layers_and_experts_of_a_whole_model(tmp_path, device, name):
             draft.tensors |= {
                 key.removesuffix("weight") + role: each for role, each in stored.items()
             }
-    draft.config["quantization_config"] = (
-        DIALECTS[name].settings
-        if name in DIALECTS
-        else {"compressed-tensors": compressed(*COMPRESSED), "modelopt": MIXTURES["modelopt"][0]}[
-            name
-        ]
-    )
+    settings = MIXED_SETTINGS.get(name) or DIALECTS[name.removeprefix("only-")].settings
+    draft.config["quantization_config"] = settings
     stock = transformers.AutoModelForCausalLM.from_pretrained(plain.save(tmp_path / "plain"))
     model = mf.from_pretrained(
         draft.save(tmp_path / "mixed"), device=device, act_format="bf16", progress=False
@@ -189,5 +194,8 @@ def test_attention_layers_and_experts_of_a_whole_model(tmp_path, device, name):
     ids = torch.arange(3, 27).view(2, 12)
     assert relative_error(model(ids.to(device)).logits.cpu(), stock(ids).logits) < 0.015
     for layer, dialects in enumerate((MODELS[name][2:3], MODELS[name][3:])):
-        formats = "+".join(DIALECTS[each].runs_as for each in dialects)
+        formats = "+".join(dict.fromkeys(DIALECTS[each].runs_as for each in dialects))
         assert model.model.layers[layer].mlp.formats == (formats, formats)
+    model.save_pretrained(tmp_path / "saved")
+    again = mf.from_pretrained(tmp_path / "saved", device=device, act_format="bf16", progress=False)
+    assert torch.equal(*(each(ids.to(device)).logits for each in (model, again)))
