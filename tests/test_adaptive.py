@@ -19,7 +19,7 @@ from layers import (
 from moefuse.fuzz._layers import map_parts
 from oracle import Expected
 from test_expert_rows import assert_same_expert
-from test_fast_mode import REFUSAL, exact_layer, spoiled, with_scales
+from test_fast_mode import with_scales
 
 FORMATS = ["mxfp4", "nvfp4", "mxint4"]
 MIXED = ["mxfp4+nvfp4", "nvfp4+mxint4", "mxint4+mxfp4"]
@@ -165,19 +165,6 @@ def test_a_shared_expert_keeps_one_format(backend):
         expected.check(layer(x, routes))
     with pytest.raises(NotImplementedError, match="adaptive, which is for routed experts"):
         mf.MoE(**arguments, shared=mf.SharedExpert(**matrices, act_format="adaptive"))
-
-
-@every_format
-def test_large_passes_round_weights_only_with_permission(gpu_backend, format):
-    arguments = exact_layer(gpu_backend, format) | {"act_format": "adaptive"}
-    inexact = arguments | {"w2": spoiled(arguments["w2"])}
-    with pytest.raises(NotImplementedError, match=REFUSAL):
-        mf.MoE(**inexact)
-    layer = mf.MoE(**arguments)
-    with pytest.raises(NotImplementedError, match=REFUSAL):
-        layer.load_weights(inexact["w1"], inexact["w2"])
-    for tokens in (3, fewest_large(layer)):
-        check_every_tactic(layer, arguments, *random_input(layer, tokens))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 import moefuse as mf
 from conftest import find_backend
-from layers import FAST_PAIRS, check_every_tactic, random_input, random_layer
+from layers import FAST_PAIRS, check_every_tactic, fewest_large, random_input, random_layer
 from oracle import Expected
 
 REFUSAL = r"w2.scale of expert 1 gives weights that FP8 cannot hold.*allow_requantize=True"
@@ -36,8 +36,9 @@ def spoiled(weights):
 
 
 @pytest.mark.parametrize("format", [format for format, _ in FAST_PAIRS])
-def test_weights_are_rounded_only_with_permission(gpu_backend, format):
-    arguments = exact_layer(gpu_backend, format)
+@pytest.mark.parametrize("act_format", ["fp8_token", "adaptive"])
+def test_weights_are_rounded_only_with_permission(gpu_backend, format, act_format):
+    arguments = exact_layer(gpu_backend, format) | {"act_format": act_format}
     inexact = arguments | {"w2": spoiled(arguments["w2"])}
     with pytest.raises(NotImplementedError, match=REFUSAL):
         mf.MoE(**inexact)
@@ -45,9 +46,11 @@ def test_weights_are_rounded_only_with_permission(gpu_backend, format):
     layer = mf.MoE(**arguments)
     with pytest.raises(NotImplementedError, match=REFUSAL):
         layer.load_weights(inexact["w1"], inexact["w2"])
-    x, routes = random_input(layer, 70)
-    check_every_tactic(layer, arguments, x, routes)
-    check_every_tactic(mf.MoE(**inexact | {"allow_requantize": True}), inexact, x, routes)
+    allowed = mf.MoE(**inexact | {"allow_requantize": True})
+    for tokens in [3, fewest_large(layer)] if act_format == "adaptive" else [70]:
+        x, routes = random_input(layer, tokens)
+        check_every_tactic(layer, arguments, x, routes)
+        check_every_tactic(allowed, inexact, x, routes)
 
 
 @pytest.mark.parametrize("format", [format for format, _ in FAST_PAIRS])
