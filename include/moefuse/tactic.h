@@ -9,7 +9,7 @@ enum class Kernel : std::uint8_t {
   kHost,   // The CPU back ends.
   kMma,    // mma.sync: every GPU, and Hopper when experts have few rows.
   kWgmma,  // Hopper's warpgroup MMA.
-  kGemv,   // Hopper, for a few tokens: each streams its own experts.
+  kGemv,   // Hopper, for one token.
 };
 
 struct Tactic {

@@ -6,9 +6,6 @@
 namespace moefuse {
 namespace {
 
-// The mean rows of an expert from which FP8 tensor cores repay two more kernels on Hopper.
-constexpr std::int64_t kLeastFp8Rows = 48;
-
 class AdaptiveBackend final : public Backend {
  public:
   AdaptiveBackend(LayerSpec spec, std::unique_ptr<Backend> small, std::unique_ptr<Backend> large)
@@ -68,10 +65,18 @@ class AdaptiveBackend final : public Backend {
 
 }  // namespace
 
+// Measured on Hopper. The more instructions FP8's decoder takes, the more rows must share them.
+int least_fp8_rows(const ExpertWeights& weights) {
+  const auto rows = [](Format format) {
+    return format == Format::kMxfp4 ? 32 : format == Format::kMxInt4 ? 48 : 128;
+  };
+  return std::max(rows(weights.gate.format), rows(weights.down.format));
+}
+
 ActFormat act_format_of(const LayerSpec& spec, const PassShape& shape) {
   if (spec.act_format != ActFormat::kAdaptive) return spec.act_format;
-  const bool is_large =
-      std::int64_t{shape.tokens} * shape.top_k >= kLeastFp8Rows * spec.num_experts;
+  const bool is_large = std::int64_t{shape.tokens} * shape.top_k >=
+                        std::int64_t{spec.least_fp8_rows} * spec.num_experts;
   return is_large ? ActFormat::kFp8Token : ActFormat::kBf16;
 }
 

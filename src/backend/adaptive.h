@@ -8,6 +8,9 @@
 
 namespace moefuse {
 
+// The mean rows of an expert from which a pass is large.
+int least_fp8_rows(const ExpertWeights& weights);
+
 // The format in which a pass runs. It follows from the shape alone, and is the same on every
 // device.
 ActFormat act_format_of(const LayerSpec& spec, const PassShape& shape);

@@ -32,6 +32,7 @@ struct LayerSpec {
   ActivationKind activation = ActivationKind::kSwiglu;
   ActFormat act_format = ActFormat::kBf16;  // Never kAuto, and kAdaptive only in the layer's own.
   bool is_adaptive = false;  // Its rows serve kBf16 and kFp8Token alike: see adaptive.h.
+  int least_fp8_rows = 0;
   bool allow_requantize = false;
   bool weight_on_input = false;
   bool batch_invariant = false;

@@ -34,6 +34,12 @@ MOEFUSE_HD Real sigmoid(Real value) {
   return 1 / (1 + std::exp(-value));
 }
 
+template <typename Real>
+MOEFUSE_HD Real tanh_of(Real value, Real divisor) {
+  using std::tanh;  // The CPU's vectors bring their own.
+  return tanh(value / divisor);
+}
+
 #ifdef __CUDA_ARCH__
 // The same in one instruction each, or two for the sigmoid's exponential and reciprocal.
 MOEFUSE_HD float at_most(float value, float bound) {
@@ -50,6 +56,16 @@ MOEFUSE_HD float sigmoid(float value) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * -1.44269504F));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(1.0F + value));
   return value;
+}
+
+// An IEEE division is a subroutine call, and a call serialises a kernel's wgmma. The series serves
+// where the sigmoid would cancel.
+MOEFUSE_HD float tanh_of(float value, float divisor) {
+  value *= __fdividef(1.0F, divisor);
+  const float square = value * value;
+  const float series =
+      fmaf(fmaf(fmaf(-17.0F / 315, square, 2.0F / 15), square, -1.0F / 3), square, 1.0F);
+  return square < 0.04F ? value * series : fmaf(2.0F, sigmoid(2 * value), -1.0F);
 }
 #endif
 
@@ -77,16 +93,7 @@ MOEFUSE_HD Real activate(Real gate, Real up, const ActivationParams& params) {
   } else if constexpr (kKind == ActivationKind::kSwigluStep) {
     return at_most(gate * sigmoid(gate), limit) * low_up;
   } else if constexpr (kKind == ActivationKind::kSitu) {
-#ifdef __CUDA_ARCH__
-    // An IEEE division is a subroutine call, and a call serialises a kernel's wgmma.
-    const Real gate_ratio = __fdividef(low_gate, alpha);
-    const Real up_ratio = __fdividef(low_up, beta);
-#else
-    const Real gate_ratio = low_gate / alpha;
-    const Real up_ratio = low_up / beta;
-#endif
-    using std::tanh;  // The CPU's vectors bring their own.
-    return alpha * tanh(gate_ratio) * sigmoid(low_gate) * beta * tanh(up_ratio);
+    return alpha * tanh_of(low_gate, alpha) * sigmoid(low_gate) * beta * tanh_of(low_up, beta);
   } else if constexpr (kKind == ActivationKind::kRelu2) {
     return at_least(gate, Real(0)) * at_least(gate, Real(0));
   } else if constexpr (kKind == ActivationKind::kRelu) {

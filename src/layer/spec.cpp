@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/adaptive.h"
 #include "backend/memory.h"
 #include "layer/checks.h"
 
@@ -84,6 +85,7 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
       .shared_experts = options.shared_experts,
       .activation = options.activation.kind,
       .act_format = act_format,
+      .least_fp8_rows = least_fp8_rows(weights),
       .allow_requantize = options.allow_requantize,
       .weight_on_input = options.weight_on_input,
       .batch_invariant = options.batch_invariant,

@@ -127,7 +127,6 @@ struct Gemm {
   bool routes_are_ready = false;
   // Not 0: it awaits TileList::progress of this many bands, and not the predecessor's end.
   int awaited_bands = 0;
-  int stagger = 0;  // TUNING
   // Weights that one tile alone reads should be the first to leave L2.
   bool evicts_weights = true;
 

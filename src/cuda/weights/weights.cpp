@@ -1,5 +1,6 @@
 #include "cuda/weights/weights.h"
 
+#include <array>
 #include <string>
 
 #include "backend/memory.h"
@@ -13,8 +14,9 @@ namespace {
 PolicyId policy_for(const Projection& projection, const LayerSpec& spec) {
   const ActFormat activations = spec.act_format;
   const Matrix& matrix = projection.weights;
-  const auto four_bit = [&](PolicyId plain, PolicyId to_fp8, PolicyId adaptive) {
-    return activations == ActFormat::kFp8Token ? to_fp8 : spec.is_adaptive ? adaptive : plain;
+  // In BF16 and in FP8, and then the same in an adaptive layer.
+  const auto four_bit = [&](std::array<PolicyId, 4> policies) {
+    return policies.at(2 * spec.is_adaptive + (activations == ActFormat::kFp8Token));
   };
   switch (projection.format) {
     case Format::kBf16:
@@ -32,11 +34,14 @@ PolicyId policy_for(const Projection& projection, const LayerSpec& spec) {
     case Format::kMxfp8:
       return PolicyId::kMxfp8;
     case Format::kNvfp4:
-      return four_bit(PolicyId::kNvfp4, PolicyId::kNvfp4ToFp8, PolicyId::kAdaptiveNvfp4);
+      return four_bit({PolicyId::kNvfp4, PolicyId::kNvfp4ToFp8, PolicyId::kAdaptiveNvfp4,
+                       PolicyId::kAdaptiveNvfp4ToFp8});
     case Format::kMxfp4:
-      return four_bit(PolicyId::kMxfp4, PolicyId::kMxfp4ToFp8, PolicyId::kAdaptiveMxfp4);
+      return four_bit({PolicyId::kMxfp4, PolicyId::kMxfp4ToFp8, PolicyId::kAdaptiveMxfp4,
+                       PolicyId::kAdaptiveMxfp4ToFp8});
     case Format::kMxInt4:
-      return four_bit(PolicyId::kMxInt4, PolicyId::kMxInt4ToFp8, PolicyId::kAdaptiveMxInt4);
+      return four_bit({PolicyId::kMxInt4, PolicyId::kMxInt4ToFp8, PolicyId::kAdaptiveMxInt4,
+                       PolicyId::kMxInt4ToFp8});
     case Format::kInt4:
       return matrix.block_columns == kSlabDepth && matrix.scale_dtype == DType::kBFloat16 &&
                      matrix.zero_point == nullptr

@@ -263,7 +263,8 @@ TEST(Codecs, AdaptiveMxfp4IsExactInBf16AndInFp8OrElseZero) {
       ASSERT_LE(std::abs(exact), 6 * decode_e8m0(largest - 27));
     };
     // Only the codes under the two NaN scales change.
-    EXPECT_LE((adaptive_round_trip<Mxfp4ToFp8, AdaptiveMxfp4>(weights, gain, large_pass)), 32);
+    EXPECT_LE((adaptive_round_trip<AdaptiveMxfp4ToFp8, AdaptiveMxfp4>(weights, gain, large_pass)),
+              32);
   }
 }
 
@@ -273,8 +274,8 @@ TEST(Codecs, AdaptiveNvfp4IsExactInBf16UnderEveryScale) {
   const auto with_scales = [&](int first, int count) {
     const Weights weights(Element::kE2M1, 112, 176, DType::kFloat8E4M3, 16, nibbles_and_zeros,
                           [&](int i) { return static_cast<std::uint8_t>(first + i % count); });
-    return adaptive_round_trip<Nvfp4ToFp8, AdaptiveNvfp4>(weights, gain,
-                                                          expect_e4m3(gain, floor, floor));
+    return adaptive_round_trip<AdaptiveNvfp4ToFp8, AdaptiveNvfp4>(weights, gain,
+                                                                  expect_e4m3(gain, floor, floor));
   };
   EXPECT_EQ(with_scales(1, 126), 0);
   with_scales(0, 256);

@@ -115,7 +115,7 @@ TEST(GpuPlanner, EveryCandidateFitsTheGpuAndTheChunkSize) {
   const auto up_to = [&](int most) { return static_cast<int>(1 + random() % most); };
   for (int trial = 0; trial < 3000; ++trial) {
     const auto policy =
-        static_cast<PolicyId>(up_to(static_cast<int>(PolicyId::kAdaptiveMxInt4) + 1) - 1);
+        static_cast<PolicyId>(up_to(static_cast<int>(PolicyId::kAdaptiveMxfp4ToFp8) + 1) - 1);
     const Layer layer{policy, 16 * up_to(512), 16 * up_to(1024), up_to(2048)};
     const GpuLimits limits = std::array{kH100, kH20, kA100, kAda}.at(trial % 4);
     const bool has_wgmma = trial % 4 < 2;

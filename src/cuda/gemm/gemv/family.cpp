@@ -18,16 +18,17 @@ class GemvFamily final : public Family {
   [[nodiscard]] Kernel kernel() const override { return Kernel::kGemv; }
 
   // It saves latency, but streams a little slower than mma.sync, and is cut up for all of a token's
-  // slots, whereas a rank with some of the experts has few.
+  // slots, whereas a rank with few of the experts may have one or none.
   [[nodiscard]] double cost(const PassShape& shape) const override {
     constexpr double kMostBytes = 128 << 20;
-    const bool suits = problem_.spec.routed_experts >= problem_.spec.num_experts &&
-                       fits(shape, choose(shape), nullptr) && problem_.effort(shape) <= kMostBytes;
+    const bool suits =
+        (problem_.spec.routed_experts >= problem_.spec.num_experts || local_slots(shape) > 1) &&
+        fits(shape, choose(shape), nullptr) && problem_.effort(shape) <= kMostBytes;
     return suits ? 0.9 : INFINITY;
   }
 
   [[nodiscard]] Tactic choose(const PassShape& shape) const override {
-    return {kernel(), 1, 1, std::min(slots(shape), kMaxCluster)};
+    return {kernel(), 1, 1, local_slots(shape) >= kMaxCluster ? kMaxCluster : 1};
   }
 
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape,
@@ -76,6 +77,12 @@ class GemvFamily final : public Family {
  private:
   [[nodiscard]] int slots(const PassShape& shape) const {
     return shape.top_k + problem_.spec.shared_experts;
+  }
+
+  [[nodiscard]] double local_slots(const PassShape& shape) const {
+    const LayerSpec& spec = problem_.spec;
+    return static_cast<double>(shape.top_k) * spec.routed_experts / spec.num_experts +
+           spec.shared_experts;
   }
 
   void plan(Work& work, const PassShape& shape, const Tactic& tactic,

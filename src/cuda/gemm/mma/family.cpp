@@ -105,8 +105,13 @@ class MmaFamily final : public Family {
     for (int split = 1; split <= kWarps && fits(which, shape, width, split); split *= 2) {
       const Geometry cut = geometry(which, shape, width, split);
       const double mean = static_cast<double>(tiles) * cut.parts / problem_.limits.multiprocessors;
-      // Only with one token is the number of tasks known, and their places with it.
-      const double tasks = shape.tokens == 1 ? std::ceil(mean) : std::max(mean, 1.0) + 1.5;
+      // The number of tasks is known with one token, and nearly so with two if no expert is absent.
+      // That counts where a block is bound by its own decoding.
+      const int blocks = shape.tokens == 1 ? 1 : cut.blocks_per_multiprocessor;
+      const bool is_known =
+          shape.tokens == 1 || (shape.tokens == 2 && packed &&
+                                problem_.spec.routed_experts >= problem_.spec.num_experts);
+      const double tasks = is_known ? std::ceil(mean / blocks) * blocks : std::max(mean, 1.0) + 1.5;
       double cost = tasks * (cut.steps + (packed ? 0.2 : 0.04) * ceil_div(width, 8));
       if (shape.tokens > 1 && cut.blocks_per_multiprocessor < resident_blocks(width)) cost *= 1.3;
       if (!packed) cost *= 1 + 0.05 / split;  // DRAM is slower in short pieces of many rows.

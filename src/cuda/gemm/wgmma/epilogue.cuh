@@ -50,6 +50,7 @@ class Epilogue {
     constexpr Kind kUsual = BlockScaled<Policy>  ? Kind::kFp8Block
                             : Fp8InPlace<Policy> ? Kind::kFp8Static
                                                  : Kind::kBf16;
+    constexpr bool kHasRoomForSitu = Packed<Policy>;  // It would spill registers beside BF16 sums.
     const bool straight = kKeepsRowFactors<Policy> || !self_.gemm.has_row_factors();
     if (self_.pipeline.geometry.defers_stores) {
       run_deferred(sums, terms);
@@ -59,6 +60,11 @@ class Epilogue {
       run_straight<ActivationKind::kSwiglu, kUsual>(sums, terms);
     } else if (straight && activation == ActivationKind::kRelu2 && output == kUsual) {
       run_straight<ActivationKind::kRelu2, kUsual>(sums, terms);
+    } else if (straight && activation == ActivationKind::kGegluTanh && output == kUsual) {
+      run_straight<ActivationKind::kGegluTanh, kUsual>(sums, terms);
+    } else if (kHasRoomForSitu && straight && activation == ActivationKind::kSitu &&
+               output == kUsual) {
+      run_straight<ActivationKind::kSitu, kUsual>(sums, terms);
     } else if (kUsual == Kind::kFp8Static && activation == ActivationKind::kSwiglu) {
       run_straight<ActivationKind::kSwiglu, Kind::kBf16>(sums, terms);
     } else {

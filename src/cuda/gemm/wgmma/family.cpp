@@ -7,10 +7,6 @@
 
 namespace moefuse::cuda::wgmma {
 namespace {
-int knob(const char* name, int value) {
-  const char* t = std::getenv(name);
-  return t ? std::atoi(t) : value;
-}  // TUNING
 
 class WgmmaFamily final : public Family {
  public:
@@ -65,14 +61,10 @@ class WgmmaFamily final : public Family {
   [[nodiscard]] Forms forms(const PassShape& shape, const Tactic& /*tactic*/) const override {
     constexpr int kLeastWeightRows = 5120;
     const GemmWeights& first = problem_.gemms[0];
-    const bool sorted_x =
-        problem_.load(shape) >= (is_packed(first.policy) ? 96 : 256) * knob("W_LOAD", 4) / 4 &&
-        first.halves() * first.features >= knob("W_ROWS", kLeastWeightRows);
+    const bool sorted_x = problem_.load(shape) >= (is_packed(first.policy) ? 96 : 256) &&
+                          first.halves() * first.features >= kLeastWeightRows;
     // The sorted x lies where GEMM2 writes.
-    return {.sorted_x = sorted_x,
-            .sorted_h = true,
-            .h_kind = h_kind(),
-            .overlaps = !sorted_x && knob("W_OVER", 1)};
+    return {.sorted_x = sorted_x, .sorted_h = true, .h_kind = h_kind(), .overlaps = !sorted_x};
   }
 
   void reserve(Arena& arena, std::int64_t pairs, FamilyScratch& scratch) const override {
@@ -91,13 +83,8 @@ class WgmmaFamily final : public Family {
     if (step.which == 1 && gemm.tiles.progress != nullptr) {
       gemm.awaited_bands = ceil_div(problem_.gemms[0].units(), kBandUnits);
     }
-    gemm.stagger = knob(step.which == 0 ? "W_ST1" : "W_ST2", 0);  // TUNING
-    GpuLimits limits = problem_.limits;
-    if (step.which == 0) limits.multiprocessors = knob("W_SMS", limits.multiprocessors);  // TUNING
-    if (const int e = knob("W_EVICT", -1); e >= 0)
-      gemm.evicts_weights = e >> step.which & 1;  // TUNING
     launch_gemm(gemm, maps_[step.which], problem_.pairs(shape),
-                problem_.expected_tiles(shape, step.tactic.tile_tokens), limits, queue);
+                problem_.expected_tiles(shape, step.tactic.tile_tokens), problem_.limits, queue);
   }
 
  private:

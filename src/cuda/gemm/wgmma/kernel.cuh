@@ -47,12 +47,6 @@ __device__ __forceinline__ void consume(Consumer self) {
     wait(pipeline.task_posted(cursor.index()), cursor.parity());
     const TaskBuffer<Policy>& task = pipeline.task<Policy>(cursor.index());
     if (uniform(task.rows) < 0) return;
-    if (cursor.count == 0 && self.group == 1 && self.gemm.stagger > 0) {  // TUNING
-      self.wait_for_stage();
-      const unsigned start = clock();
-      while (clock() - start < self.gemm.stagger) {
-      }
-    }
     for (int band = uniform(task.first_band); band < uniform(task.end_band); ++band) {
       run_band<Policy>(self, cursor, band);
     }

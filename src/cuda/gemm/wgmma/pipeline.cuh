@@ -92,10 +92,11 @@ __device__ __forceinline__ int scale_index(unsigned token) {
 //   task_posted     1       The scheduler, after the first fields   All others, before the task
 //   task_described  32      Its lanes, after the other fields       Consumers, before an epilogue;
 //                                                                   storers; loaders that gather
+//                                                                   or await progress
 //   task_wanted     1       The last loader, with kLookahead steps  The scheduler, before it draws
 //                           or fewer left to load
 //   task_free *     352     Every thread but the scheduler's,       The scheduler, before it posts
-//                           after the task
+//                           after the task                          or reports progress
 //
 //   For each stage. A phase is one step in it.
 //   stage_full      1       The first loader, expecting the         Consumers, before they read it
@@ -145,6 +146,11 @@ __device__ __forceinline__ int scale_index(unsigned token) {
 // routes, only the tiles, their pairs, the weights and ExpertTerms are read early. Loaders wait
 // before they copy input, and the scheduler before it reads row factors, or leaves. Consumers and
 // storers never wait themselves: their stores follow task_described, and so the scheduler's wait.
+//
+// Progress. With TileList::progress, GEMM2 waits for its predecessor only before it leaves. GEMM1's
+// scheduler adds each task's rows to its group's count once the task is free, with release order.
+// GEMM2's acquires the full count and fences the proxies before task_described, which its loaders
+// then await.
 struct Barriers {
   std::uint64_t stage_full[kMaxStages];
   std::uint64_t stage_free[kMaxStages];

@@ -9,13 +9,12 @@
 
 namespace moefuse::cuda::wgmma {
 
-inline constexpr int kQuarterRows = kBandRows / 4;
-
 // For each half of the weights and each 8 of its rows, `sums` has (token g, row 2t), (g, 2t + 1),
 // (g + 8, 2t) and (g + 8, 2t + 1).
 //
-// A quarter of the weights is promoted while the next multiplies, and the last one while the next
-// step's tokens load. wgmma reads them from registers, so gathered rows need no proxy fence.
+// A warpgroup promotes one half while the other warpgroup multiplies. Smaller pieces could overlap
+// their own MMAs, but each costs a meeting of the four warps, and reads the tokens' registers
+// again. wgmma reads the tokens from registers, so gathered rows need no proxy fence.
 template <typename Policy>
 __device__ __forceinline__ void multiply_wide_band(Consumer& self, Sums (&sums)[2]) {
   static_assert(kMaxTileTokensOf<Policy> == 2 * 64, "Each warpgroup has one MMA's rows");
@@ -40,47 +39,39 @@ __device__ __forceinline__ void multiply_wide_band(Consumer& self, Sums (&sums)[
     self.next_stage();
     const RingCursor next = left > 0 ? self.stage : current;  // The last step loads in vain.
 
-    Sums partials[2] = {};
     float factors[2][2] = {{1.0F, 1.0F}, {1.0F, 1.0F}};  // [half][token g, token g + 8]
-    const auto multiply = [&](int quarter) {
+    Sums partial = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
       begin_mmas();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Wgmma<kQuarterRows>::decoded<Policy>(
-            partials[quarter % 2], fragments[i],
-            weights + quarter * kQuarterRows * kStepBytes / 16 + 2 * i, i > 0);
+        Wgmma<kHalfRows>::decoded<Policy>(
+            partial, fragments[i], weights + half * kHalfRows * kStepBytes / 16 + 2 * i, i > 0);
       }
       commit_mmas();
-    };
-    const auto promote = [&](int quarter) {
-      pin<kQuarterRows>(partials[quarter % 2]);
+      if (BlockScaled<Policy> && half == 0) {
 #pragma unroll
-      for (int i = 0; i < kQuarterRows / 2; ++i) {
-        float& sum = sums[quarter / 2][quarter % 2 * kQuarterRows / 2 + i];
-        sum += partials[quarter % 2][i] * factors[quarter / 2][i / 2 % 2];
-        asm volatile("" : "+f"(sum));
+        for (int i = 0; i < 4; ++i) {
+          factors[i / 2][i % 2] = scales[scale_at + i % 2 * 2] *
+                                  scales[kMaxFp8TileTokens + i / 2 * kHalfRows / kStripRows];
+        }
       }
-    };
-
-    multiply(0);
-    if constexpr (BlockScaled<Policy>) {
+      if (half == 1) wait(pipeline.stage_full(next.index), next.parity);
+      wait_for_mmas<0>();
+      pin<kHalfRows>(partial);
+      if (half == 1) {
+        load_fragments(next.index);
+        self.release<Policy>(current.index);
+      }
+      // One token's sums and then the other's, so that the factor need not be read each time.
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        factors[i / 2][i % 2] = scales[scale_at + i % 2 * 2] *
-                                scales[kMaxFp8TileTokens + i / 2 * kHalfRows / kStripRows];
+      for (int turn = 0; turn < kHalfRows / 2; ++turn) {
+        const int i = turn % 32 / 2 * 4 + turn / 32 * 2 + turn % 2;
+        sums[half][i] += partial[i] * factors[half][turn / 32];
+        asm volatile("" : "+f"(sums[half][i]));
       }
     }
-#pragma unroll
-    for (int quarter = 1; quarter < 4; ++quarter) {
-      multiply(quarter);
-      wait_for_mmas<1>();
-      promote(quarter - 1);
-    }
-    wait(pipeline.stage_full(next.index), next.parity);
-    wait_for_mmas<0>();
-    load_fragments(next.index);
-    self.release<Policy>(current.index);
-    promote(3);
   }
 }
 

@@ -58,7 +58,7 @@ struct E2M1Pairs {
   }
 };
 
-struct AdaptiveMxfp4 : FromFp8Layout<AdaptiveMxfp4, Mxfp4ToFp8>, E2M1Pairs {
+struct AdaptiveMxfp4 : FromFp8Layout<AdaptiveMxfp4, AdaptiveMxfp4ToFp8>, E2M1Pairs {
   static constexpr float kDeficit = 0x1p12F;
 
   // It is exact wherever Mxfp4 is.
@@ -72,7 +72,7 @@ struct AdaptiveMxfp4 : FromFp8Layout<AdaptiveMxfp4, Mxfp4ToFp8>, E2M1Pairs {
   }
 };
 
-struct AdaptiveNvfp4 : FromFp8Layout<AdaptiveNvfp4, Nvfp4ToFp8>, E2M1Pairs {
+struct AdaptiveNvfp4 : FromFp8Layout<AdaptiveNvfp4, AdaptiveNvfp4ToFp8>, E2M1Pairs {
   static constexpr float kDeficit = 0x1p7F;
 
   MOEFUSE_HD static std::uint32_t factor_of(Words<2> scales, int row, int p) {

@@ -55,7 +55,8 @@ inline constexpr int kChunkDepth = kChunkInputBytes / (Fp8Operands<Policy> ? 1 :
   X(Bf16Rows) X(Fp8Rows) X(Fp8BlockRows)                       \
   X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4)   \
   X(Nvfp4ToFp8) X(Mxfp4ToFp8) X(MxInt4ToFp8)                   \
-  X(AdaptiveNvfp4) X(AdaptiveMxfp4) X(AdaptiveMxInt4)
+  X(AdaptiveNvfp4) X(AdaptiveMxfp4) X(AdaptiveMxInt4)        \
+  X(AdaptiveNvfp4ToFp8) X(AdaptiveMxfp4ToFp8)
 // clang-format on
 
 enum class PolicyId : std::uint8_t {

@@ -150,15 +150,17 @@ struct ToFp8 {
 };
 
 // E2M1 codes select among eight FP8 magnitudes, which already hold the scale. A nibble is a
-// magnitude, and its top bit a sign that one mask finds, in the word or the word turned by 4:
+// magnitude, and its top bit a sign that one mask finds, in the word or the word moved by 4.
+// kAdaptive costs three more instructions a word, and saves BF16's decoder about as many.
 //
-//   nibble         7 6 5 4 3 2 1 0
-//   magnitude of   7 6 3 2 5 4 1 0
-//   sign of        3 6 2 5 1 4 0 7
+//                                   kAdaptive
+//   nibble         7 6 5 4 3 2 1 0  7 6 5 4 3 2 1 0
+//   magnitude of   7 6 5 4 3 2 1 0  7 6 3 2 5 4 1 0
+//   sign of        3 7 2 6 1 5 0 4  3 6 2 5 1 4 0 7
 //
-// A stored scale has bit 7 set if it is at least kLeastScale. Under a smaller one the weights are
-// zeros, so unless the layer is adaptive, packing rounds their codes to that scale instead.
-template <typename Codec, int kScaleBits>
+// A stored scale has bit 7 set if it is at least kLeastScale. Under a smaller one kAdaptive decodes
+// zeros, and otherwise packing rounds the codes to that scale.
+template <typename Codec, int kScaleBits, bool kAdaptive>
 struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
   static constexpr std::uint32_t kMagnitudeBits = 7;
   static constexpr ColumnOrder kAdaptiveOrder{1};
@@ -167,13 +169,15 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
   MOEFUSE_HD static float table_scale(const ChunkSource& source, Position at) {
     const float scale = std::fabs(source.scale(at)) / source.gain_of(at);
     return at_least(at_most(scale, Codec::kLargestScale),
-                    source.layout.order.is_natural() ? Codec::kLeastScale : Codec::kLeastStored);
+                    kAdaptive ? Codec::kLeastStored : Codec::kLeastScale);
   }
 
   MOEFUSE_HD static constexpr int magnitude_bit(int i) {
-    return i % 2 * 4 + i / 2 % 2 * 16 + i / 4 * 8;
+    return kAdaptive ? i % 2 * 4 + i / 2 % 2 * 16 + i / 4 * 8 : 4 * i;
   }
-  MOEFUSE_HD static constexpr int sign_bit(int i) { return (i % 4 * 8 + 7 + i / 4 * 4) % 32; }
+  MOEFUSE_HD static constexpr int sign_bit(int i) {
+    return (i % 4 * 8 + 7 + i / 4 * (kAdaptive ? 4 : -4)) % 32;
+  }
 
   MOEFUSE_HD static std::uint32_t row_codes(const ChunkSource& source, Position first) {
     std::uint32_t word = 0;
@@ -182,7 +186,7 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
       const float scale = source.scale(start);
       float ratio = at_most(scale / source.gain_of(start) / table_scale(source, start), 1.0F);
       if (ratio != 1.0F && E2M1ToFp8::is_zero(source, start)) ratio = 1.0F;
-      if (!source.layout.order.is_natural() && scale > 0) ratio = 1.0F;
+      if (kAdaptive && scale > 0) ratio = 1.0F;
       for (int i = 4 * half; i < 4 * half + 4; ++i) {
         std::uint32_t code = source.code(E2M1ToFp8::place(first, i));
         if (ratio != 1.0F) {
@@ -201,12 +205,15 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
   // `kept` is 0xFF in the bytes whose scales are large enough.
   MOEFUSE_HD static Words<2> look_up(std::uint32_t word, std::uint32_t kept, Words<2> first,
                                      Words<2> second) {
-    const std::uint32_t magnitudes = word & kept & 0x77777777U;
-    const auto values = [&](Words<2> table, std::uint32_t bytes) {
-      return pick_bytes(table.word[0], table.word[1], pick_bytes(magnitudes, 0, bytes));
+    const std::uint32_t magnitudes = word & (kAdaptive ? kept : ~0U) & 0x77777777U;
+    const auto values = [&](Words<2> table, int half) {
+      const std::uint32_t selectors =
+          kAdaptive ? pick_bytes(magnitudes, 0, 0x4420 + 0x11 * half) : magnitudes >> 16 * half;
+      return pick_bytes(table.word[0], table.word[1], selectors);
     };
-    return {mask_and_fill(word, 0x80808080U, values(first, 0x4420)),
-            mask_and_fill(rotate_left(word, -4), 0x80808080U, values(second, 0x4431))};
+    return {mask_and_fill(word, 0x80808080U, values(first, 0)),
+            mask_and_fill(kAdaptive ? rotate_left(word, -4) : word << 4, 0x80808080U,
+                          values(second, 1))};
   }
 };
 
@@ -217,7 +224,8 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
 //   byte        0   s     s+4   s+6   s+8   s+10   s+12   s+14
 //
 // A NaN scale is stored so that kNanCode's byte is NaN, here and below.
-struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
+template <bool kAdaptive>
+struct Mxfp4Tables : E2M1ToFp8<Mxfp4Tables<kAdaptive>, 8, kAdaptive> {
   static constexpr bool kE5M2 = true;
   static constexpr int kBlockColumns = 32;
   static constexpr float kLeastScale = 0x1p-13F;
@@ -239,8 +247,8 @@ struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
   MOEFUSE_HD static std::uint32_t row_scales(const ChunkSource& source, Position at) {
     const std::uint32_t byte = source.scale_bits<std::uint8_t>(at);
     if (byte == 0xFF) return byte - kFieldExcess;
-    if (source.layout.order.is_natural() && !keeps(source.scale(at), source.gain_of(at)) &&
-        !is_zero(source, at))
+    if (!kAdaptive && !keeps(source.scale(at), source.gain_of(at)) &&
+        !Mxfp4Tables::is_zero(source, at))
       return 0x80;
     return ((byte + shift(source.gain_of(at))) % 0xFF - kFieldExcess) & 0xFFU;
   }
@@ -254,7 +262,7 @@ struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
     const std::uint32_t stored = pick_bytes(scales, 0, 0x4440 + index);
     const Words<2> table{stored * 0x04040400U + (0x06040000U - 0x7FU * 0x04040400U),
                          stored * 0x04040404U + (0x0E0C0A08U - 0x7FU * 0x04040404U)};
-    return look_up(word, pick_bytes(scales, 0, 0x8888 + 0x1111 * index), table, table);
+    return Mxfp4Tables::look_up(word, pick_bytes(scales, 0, 0x8888 + 0x1111 * index), table, table);
   }
 };
 
@@ -263,7 +271,8 @@ struct Mxfp4ToFp8 : E2M1ToFp8<Mxfp4ToFp8, 8> {
 //
 //   magnitude   0   0.5   1     1.5    2      3      4      6
 //   byte        0   s     s+8   t+12   s+16   t+20   s+24   t+28
-struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
+template <bool kAdaptive>
+struct Nvfp4Tables : E2M1ToFp8<Nvfp4Tables<kAdaptive>, 16, kAdaptive> {
   static constexpr bool kE5M2 = false;
   static constexpr int kBlockColumns = 16;
   static constexpr float kLeastScale = 0x1p-5F;
@@ -282,10 +291,11 @@ struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
   MOEFUSE_HD static std::uint32_t row_scales(const ChunkSource& source, Position first) {
     std::uint32_t bytes = 0;
     for (int half = 0; half < 2; ++half) {
-      const Position at = place(first, 4 * half);
+      const Position at = Nvfp4Tables::place(first, 4 * half);
       const std::uint32_t byte =
-          is_zero(source, at) ? source.scale_bits<std::uint8_t>(at) & 0x7FU
-                              : (bits_of(table_scale(source, at)) - bits_of(kLeastStored)) >> 20;
+          Nvfp4Tables::is_zero(source, at)
+              ? source.scale_bits<std::uint8_t>(at) & 0x7FU
+              : (bits_of(Nvfp4Tables::table_scale(source, at)) - bits_of(kLeastStored)) >> 20;
       bytes |= (std::isnan(source.scale(at)) ? 0xF7U : byte) << (8 * half);
     }
     return bytes;
@@ -303,10 +313,15 @@ struct Nvfp4ToFp8 : E2M1ToFp8<Nvfp4ToFp8, 16> {
       return Words<2>{pick_bytes(s, t, 0x0400 + 0x1111 * byte) * 256 + 0x14100800U,
                       pick_bytes(s, t, 0x4040 + 0x1111 * byte) + 0x24201C18U};
     };
-    return look_up(word, pick_bytes(scales, 0, 0x9898 + 0x2222 * index), table(2 * index),
-                   table(2 * index + 1));
+    return Nvfp4Tables::look_up(word, pick_bytes(scales, 0, 0x9898 + 0x2222 * index),
+                                table(2 * index), table(2 * index + 1));
   }
 };
+
+using Mxfp4ToFp8 = Mxfp4Tables<false>;
+using Nvfp4ToFp8 = Nvfp4Tables<false>;
+using AdaptiveMxfp4ToFp8 = Mxfp4Tables<true>;
+using AdaptiveNvfp4ToFp8 = Nvfp4Tables<true>;
 
 // To E4M3 through FP16, in which code times scale is exact. A nibble holds code + 8, and two of
 // them, 16 bits apart, become a pair of FP16 values in one instruction:
