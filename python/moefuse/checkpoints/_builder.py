@@ -114,6 +114,9 @@ class RoutedBuilder:
     def _act_format_like(self, sample: Expert) -> str:
         """Where formats are mixed, `adaptive` is for the four-bit experts alone."""
         asked = self._options.act_format
+        # Beside an FP8 w1, the layer's own choice would round a four-bit w2.
+        if asked == "auto" and is_supported(sample[-1].format, "adaptive"):
+            return "bf16"
         if asked != "adaptive" or self._can_adapt(sample):
             return asked
         is_left_out = self._is_quantized and all(matrix.format == "bf16" for matrix in sample)

@@ -74,6 +74,11 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
 template <Fp8Operands Policy, int kGroups>
 __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
                                               Sums<kGroups>& sums) {
+#if __CUDA_ARCH__ >= 890
+  constexpr int kUnrolledParts = 2;
+#else
+  constexpr int kUnrolledParts = Packed<Policy> ? 1 : 2;  // Converting FP8 takes registers here.
+#endif
   // E5M2 is the top byte of FP16.
   const auto widen = [](std::uint32_t word, int half) {
     return E5M2Weights<Policy> ? pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424)
@@ -83,7 +88,7 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
   for (int group = 0; group < kGroups; ++group) {
     if (!step.has(group)) break;
     float partial[2][4] = {};
-#pragma unroll
+#pragma unroll kUnrolledParts
     for (int part = 0; part < 2; ++part) {
       std::uint32_t input[4];
       step.load_input<Policy>(input, group, part);

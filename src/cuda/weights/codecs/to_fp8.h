@@ -366,7 +366,7 @@ struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
   }
 
   MOEFUSE_HD static Words<2> decode_row(std::uint32_t word, std::uint32_t scales, int index) {
-    const std::uint32_t scale = broadcast(to_fp16(scales), index);
+    const std::uint32_t scale = broadcast(narrowed_scales(scales), index);
     Words<2> row;
     for (int i = 0; i < 2; ++i) {
       const std::uint32_t nibbles = word >> (8 * i);
@@ -378,19 +378,14 @@ struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
   }
 
  private:
-  // A scale that is too large belongs to a scale block of zeros, and must stay finite.
-  MOEFUSE_HD static std::uint32_t to_fp16(std::uint32_t pair) {
-#ifdef __CUDA_ARCH__
+  // From BF16 to what narrow() takes. One that FP16 cannot hold is that of zeros, or gives zeros.
+  MOEFUSE_HD static std::uint32_t narrowed_scales(std::uint32_t pair) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;"
         : "=r"(pair)
         : "f"(high_value(pair)), "f"(low_value(pair)));
-    return pair;
-#else
-    const auto narrow = [](float value) -> std::uint32_t {
-      return encode_fp16(at_least(at_most(value, 65504.0F), -65504.0F));
-    };
-    return narrow(low_value(pair)) | narrow(high_value(pair)) << 16;
 #endif
+    return pair;
   }
 
   // In this form it costs no instruction after two conversions.
@@ -414,8 +409,7 @@ struct MxInt4ToFp8 : ToFp8<MxInt4ToFp8, 16> {
     return codes;
 #else
     const auto code = [&](int half) {
-      return encode_e4m3((fp16_value(values, half) - fp16_value(offsets, 0)) *
-                         fp16_value(scales, 0));
+      return encode_e4m3((fp16_value(values, half) - fp16_value(offsets, 0)) * low_value(scales));
     };
     return code(0) | code(1) << 8;
 #endif
