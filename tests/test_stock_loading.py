@@ -8,7 +8,7 @@ import torch
 import moefuse as mf
 from checkpoint_tools import random_model, relative_error
 from samples import FAMILIES, IN_TRANSFORMERS, SAMPLES
-from test_every_family import MODEL_TYPES, saved
+from test_every_family import MODEL_TYPES, load, logits, saved
 from written import FORMATS, quantize, save_qwen
 
 transformers = pytest.importorskip("transformers")
@@ -46,6 +46,8 @@ def reads_right(source, out, error, kind=transformers.AutoModelForCausalLM):
         return False
     others = expected.keys() - experts
     assert all(torch.equal(found[k].bfloat16(), expected[k].bfloat16()) for k in others)
+    # The experts of a vision tower may have been left as they were.
+    experts = [name for name in experts if not found[name].equal(expected[name])]
     stacks = (torch.cat([each[name].flatten() for name in experts]) for each in (found, expected))
     return relative_error(*stacks) == pytest.approx(error, abs=0.001)
 
@@ -92,6 +94,19 @@ def test_every_family(tmp_path, capsys, model_type):
     assert reads_right(source, tmp_path / "out", error, kind) != warned
 
 
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "deepseek_v4", "nemotron_h", "granitemoe", "phimoe", "minimax_m3_vl"]
+)
+def test_a_source_with_transformers_own_names(tmp_path, capsys, model_type):
+    kind = type(saved(model_type, source := tmp_path / "source", save_original_format=False))
+    error, warned = write(source, tmp_path / "out", "fp8_channel", capsys)
+    assert reads_right(source, tmp_path / "out", error, kind) != warned
+    model = load(source, quantize="fp8_channel")
+    assert torch.equal(logits(load(tmp_path / "out")), logits(model))
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load(tmp_path / "saved")), logits(model))
+
+
 def test_gpt_oss_in_its_own_dialect(samples, tmp_path, capsys):
     error, warned = write(samples.path("gptoss-bf16"), tmp_path, "mxfp4", capsys)
     assert reads_right(samples.path("gptoss-bf16"), tmp_path, error) and not warned
@@ -102,8 +117,8 @@ def test_what_save_pretrained_writes_of_each_dialect(samples, tmp_path, recwarn,
     mf.from_pretrained(samples.path(name), progress=False).save_pretrained(tmp_path)
     expected = samples.expected(name)
     try:
-        logits = load_stock(tmp_path)[0].float()(expected["input_ids"], use_cache=False).logits
+        found = load_stock(tmp_path)[0].float()(expected["input_ids"], use_cache=False).logits
     except (RuntimeError, ValueError):
-        logits = torch.zeros_like(expected["logits"])
+        found = torch.zeros_like(expected["logits"])
     warned = any(WARNING in str(each.message) for each in recwarn)
-    assert (relative_error(logits, expected["logits"]) < 0.05) != warned
+    assert (relative_error(found, expected["logits"]) < 0.05) != warned

@@ -44,6 +44,10 @@ def caveats(written: Written) -> list[str]:
                 formats and (written.is_unread or written.model_type.startswith(only_stacks)),
                 f"it drops the quantised experts of {written.model_type}, and runs on random ones",
             ),
+            (
+                formats and compressed and written.model_type.startswith("unlimited_ocr"),
+                "it fails on this family in compressed-tensors",
+            ),
             ("nvfp4" in formats, "it drops nvfp4's global scales, and computes wrong values"),
             ("mxfp8" in formats, "it fails on mxfp8 experts"),
             (any(each.zero_points for each in written.schemes), "it fails on zero points"),

@@ -45,7 +45,7 @@ class Origin:
         first = self.targets[0]
         if self.converter is None:
             return {self.parts[0][0]: values[first]}
-        model = SimpleNamespace(get_parameter=lambda _: values[first])
+        model = SimpleNamespace(get_parameter=lambda name: values.get(name, values[first]))
         reverse = self.converter.reverse_transform()
         for name, pattern in zip(self.targets, reverse.source_patterns, strict=True):
             reverse.add_tensor(name, name, pattern, values[name])
