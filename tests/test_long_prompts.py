@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import moefuse as mf
-from layers import FAST_PAIRS, check_every_tactic, random_input, random_layer, same_bits
+from layers import (
+    FAST_PAIRS,
+    check_every_tactic,
+    random_input,
+    random_layer,
+    run_poisoned,
+    same_bits,
+)
 from moefuse._plain import ACTIVATIONS
 
 pytestmark = pytest.mark.gpu
@@ -61,3 +68,15 @@ def test_a_short_second_gemm_that_keeps_its_input(hopper, pair, intermediate):
 def test_x_is_spread_for_many_weight_rows(hopper, pair, options):
     arguments = random_layer(hopper, *pair, experts=3, hidden=4224, intermediate=2560, **options)
     check_against_short_calls(arguments, 600)
+
+
+@pytest.mark.parametrize("experts", [3, 70])
+@pytest.mark.parametrize("pair", [PAIRS[0], ("mxfp4", "bf16"), FP8_PAIRS[2]], ids="-".join)
+def test_the_second_gemm_never_overtakes_the_first(hopper, pair, experts):
+    """GEMM1's tasks are long and leave multiprocessors idle, and h is NaN until it is written."""
+    arguments = random_layer(hopper, *pair, experts=experts, hidden=4096, intermediate=256)
+    layer = mf.MoE(**arguments)
+    x, routes = random_input(layer, 40 * experts, 2)
+    check_every_tactic(layer, arguments, x, routes)
+    first = run_poisoned(layer, x, routes)
+    assert all(same_bits(run_poisoned(layer, x, routes), first) for _ in range(20))
