@@ -8,6 +8,7 @@ import re
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moefuse as mf
+from moefuse._plain import ROUNDED_IN_FAST_MODE, decode
 
 FORMATS = "bf16,fp8_tensor,fp8_channel,fp8_block,mxfp8,nvfp4,mxfp4,mxint4,int4"
 PROMPT = "Explain in two sentences what a mixture-of-experts model is."
@@ -25,6 +27,37 @@ SCORED = 2048
 WINDOW = 512
 NEW_TOKENS = 32
 REPEATS = 3
+
+
+def rounded_to_fp8(matrices: list[mf.QuantizedTensor]) -> mf.QuantizedTensor:
+    """What a GPU makes of each expert's matrix in a large pass, as weights that no CPU rounds."""
+    codes, scales = [], []
+    for matrix in matrices:
+        alone = replace(matrix, data=matrix.data[None], scale=matrix.scale[None], tensor_scale=None)
+        values = decode(alone, 0, to_fp8=True, dtype=torch.float32)
+        gain = (values.abs().max() / 448).log2().ceil().exp2()
+        codes.append((values / gain).to(torch.float8_e4m3fn))
+        scales.append(gain * (1 if matrix.tensor_scale is None else matrix.tensor_scale.item()))
+    return mf.QuantizedTensor("fp8_tensor", torch.stack(codes), tensor_scale=torch.stack(scales))
+
+
+def emulate_large_passes(block: Any) -> None:
+    """Makes a block on the CPU round its weights as it would on a GPU."""
+    layer = block.experts
+    if layer is not block._whole or layer._info["has_shared_expert"]:
+        raise NotImplementedError("only a block of routed experts alone is emulated")
+    if layer.plan(WINDOW).act_format != "fp8_token":
+        raise NotImplementedError(f"a pass of {WINDOW} tokens is a small one for this model")
+    if block.formats[0] not in ROUNDED_IN_FAST_MODE:
+        return
+    experts = [layer.unpack_expert(row) for row in range(layer.local_experts)]
+    if experts[0].keys() != {"w1", "w2"} or not isinstance(experts[0]["w1"], tuple):
+        raise NotImplementedError("only gated experts without biases are emulated")
+    gate, up, down = map(
+        rounded_to_fp8, zip(*((*each["w1"], each["w2"]) for each in experts), strict=True)
+    )
+    options = {"router": layer.router, "activation": layer.activation, "act_format": "fp8_token"}
+    block._whole = mf.MoE((gate, up), down, **options)
 
 
 def predictions(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -97,8 +130,13 @@ def measure(format: str, args: argparse.Namespace, scratch: Path) -> str:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
         model.to(args.device)
     else:
+        format, is_adaptive, _ = format.partition("+adaptive")
+        options: Any = {"act_format": "adaptive", "allow_requantize": True} if is_adaptive else {}
         quantize = None if format == "bf16" else format
-        model = mf.from_pretrained(args.model, device=args.device, quantize=quantize)
+        model = mf.from_pretrained(args.model, device=args.device, quantize=quantize, **options)
+        if is_adaptive and args.table == "quality" and args.device == "cpu":
+            for block in [each for each in model.modules() if isinstance(each, mf.Block)]:
+                emulate_large_passes(block)
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     text = tokenizer(args.text.expanduser().read_text(encoding="utf-8"), return_tensors="pt")
     messages = [{"role": "user", "content": PROMPT}]
@@ -112,7 +150,7 @@ def main() -> None:
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--text", type=Path, default=TEXT)
-    parser.add_argument("--formats", default=FORMATS)
+    parser.add_argument("--formats", default=FORMATS, help="a four-bit one may end in +adaptive")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
