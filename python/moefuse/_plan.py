@@ -1,6 +1,6 @@
 """What a layer reports about how it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -21,7 +21,7 @@ class PassPlan:
     tokens: int
     tactic: Tactic
     tuned: bool
-    act_format: str = "bf16"
+    act_format: str = field(default="bf16", compare=False)
 
 
 @dataclass(frozen=True)

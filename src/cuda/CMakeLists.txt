@@ -17,6 +17,7 @@ foreach(entry IN LISTS policies)
   string(REGEX REPLACE "X\\((.*)\\)" "\\1" policy "${entry}")
   set(source "${CMAKE_CURRENT_BINARY_DIR}/wgmma_${policy}.cu")
   file(CONFIGURE OUTPUT "${source}" CONTENT [[
+#define MOEFUSE_MULTIPLY_TO_SHIFT
 #include "cuda/gemm/wgmma/kernel.cuh"
 namespace moefuse::cuda::wgmma {
 template KernelPointer kernel_of<@policy@>(bool);

@@ -298,7 +298,7 @@ def _make_adaptive(dice: _Dice, case: Case) -> None:
             "act_format": dice.note("act_format", "adaptive"),
             "allow_requantize": True,
         }
-        if case.shared and case.shared["act_format"] != "bf16":  # It would inherit "auto".
+        if case.shared:  # It would inherit "auto", which depends on the device.
             traits["shared_inherits"] = [
                 name for name in traits["shared_inherits"] if name != "act_format"
             ]

@@ -92,6 +92,20 @@ MOEFUSE_HD std::uint32_t select_bits(std::uint32_t mask, std::uint32_t ones, std
 #endif
 }
 
+#ifdef MOEFUSE_MULTIPLY_TO_SHIFT
+static __constant__ std::uint32_t powers_of_two[] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
+#endif
+
+// Decoders are bound by the pipe for bit operations, so this is best a multiplication. ptxas
+// chooses from the whole kernel's counts, so one with long epilogues must hide the factor from it.
+MOEFUSE_HD std::uint32_t shift_left(std::uint32_t word, int bits) {
+#if defined(MOEFUSE_MULTIPLY_TO_SHIFT) && defined(__CUDA_ARCH__)
+  return word * powers_of_two[bits];
+#else
+  return word << bits;
+#endif
+}
+
 MOEFUSE_HD constexpr std::uint32_t rotate_left(std::uint32_t word, int bits) {
   return word << (bits & 31) | word >> (-bits & 31);
 }

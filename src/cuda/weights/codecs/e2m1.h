@@ -28,8 +28,9 @@ struct E2M1Codes {
 
   // The codes of register `reg`, where BF16 has them.
   MOEFUSE_HD static std::uint32_t gather(std::uint32_t word, int reg) {
+    if (reg == 1) return shift_left(word, 6) & (kSignAndExponent | kMantissa);
     if (reg < 3) return rotate_left(word, 6 * reg) & (kSignAndExponent | kMantissa);
-    return mask_and_fill(rotate_left(word, 10), kSignAndExponent, word << 2 & kMantissa);
+    return mask_and_fill(rotate_left(word, 10), kSignAndExponent, shift_left(word, 2) & kMantissa);
   }
 
   MOEFUSE_HD static std::uint32_t code_at(const std::uint8_t* chunk, Position at) {

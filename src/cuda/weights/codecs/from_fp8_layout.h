@@ -52,9 +52,9 @@ struct E2M1Pairs {
     constexpr std::uint32_t kMagnitudes = 0x01C001C0U;
     const std::uint32_t turned = rotate_left(word, 2);
     if (p == 1) return mask_and_fill(turned, kMagnitudes, word & kNegativeZeros);
-    if (p == 2) return mask_and_fill(word >> 2, kMagnitudes, word << 4 & kNegativeZeros);
+    if (p == 2) return mask_and_fill(word >> 2, kMagnitudes, shift_left(word, 4) & kNegativeZeros);
     const std::uint32_t both = select_bits(0x70077007U, word, turned);
-    return (p == 0 ? both << 6 : rotate_left(both, -6)) & (kNegativeZeros | kMagnitudes);
+    return (p == 0 ? shift_left(both, 6) : rotate_left(both, -6)) & (kNegativeZeros | kMagnitudes);
   }
 };
 
@@ -68,7 +68,7 @@ struct AdaptiveMxfp4 : FromFp8Layout<AdaptiveMxfp4, AdaptiveMxfp4ToFp8>, E2M1Pai
 
   MOEFUSE_HD static std::uint32_t factor_of(Words<1> scales, int row, int /*p*/) {
     const std::uint32_t bytes = pick_bytes(scales.word[0], 0, 0x4140 + row / 2 * 0x0202);
-    return broadcast(bytes * 0x80 + Mxfp4ToFp8::kFieldExcess * 0x00800080U, row % 2);
+    return broadcast(shift_left(bytes, 7) + Mxfp4ToFp8::kFieldExcess * 0x00800080U, row % 2);
   }
 };
 
@@ -77,7 +77,7 @@ struct AdaptiveNvfp4 : FromFp8Layout<AdaptiveNvfp4, AdaptiveNvfp4ToFp8>, E2M1Pai
 
   MOEFUSE_HD static std::uint32_t factor_of(Words<2> scales, int row, int p) {
     const std::uint32_t bytes = pick_bytes(scales.word[row / 2], 0, 0x4140 + row % 2 * 0x0202);
-    return broadcast(bytes * 0x10 + 0x70807080U, p / 2);
+    return broadcast(shift_left(bytes, 4) + 0x70807080U, p / 2);
   }
 };
 

@@ -212,7 +212,7 @@ struct E2M1ToFp8 : ToFp8<Codec, kScaleBits> {
       return pick_bytes(table.word[0], table.word[1], selectors);
     };
     return {mask_and_fill(word, 0x80808080U, values(first, 0)),
-            mask_and_fill(kAdaptive ? rotate_left(word, -4) : word << 4, 0x80808080U,
+            mask_and_fill(kAdaptive ? rotate_left(word, -4) : shift_left(word, 4), 0x80808080U,
                           values(second, 1))};
   }
 };
@@ -310,8 +310,8 @@ struct Nvfp4Tables : E2M1ToFp8<Nvfp4Tables<kAdaptive>, 16, kAdaptive> {
     const std::uint32_t s = scales & 0x7F7F7F7FU;  // Less 8, as t is.
     const std::uint32_t t = s + ((((s + 0x07070707U) ^ (s + 0x02020202U)) & 0x08080808U) >> 3);
     const auto table = [&](int byte) {
-      return Words<2>{pick_bytes(s, t, 0x0400 + 0x1111 * byte) * 256 + 0x14100800U,
-                      pick_bytes(s, t, 0x4040 + 0x1111 * byte) + 0x24201C18U};
+      return Words<2>{shift_left(pick_bytes(s, t, 0x0400 + 0x1111 * byte), 8) + 0x14100800U,
+                      shift_left(pick_bytes(s, t, 0x4040 + 0x1111 * byte), 0) + 0x24201C18U};
     };
     return Nvfp4Tables::look_up(word, pick_bytes(scales, 0, 0x9898 + 0x2222 * index),
                                 table(2 * index), table(2 * index + 1));
