@@ -17,6 +17,8 @@ lazy_clone = torch._lazy_clone
 has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported
 scaled_mm = torch._scaled_mm
 
+apply_to_module = torch.nn.Module._apply  # What `to`, `cuda` and their like call.
+
 count_write = _C._increment_version  # Of each tensor in a tuple; autograd notices it.
 below_autograd = _C._AutoDispatchBelowAutograd
 without_dispatch_modes = _python_dispatch._disable_current_modes

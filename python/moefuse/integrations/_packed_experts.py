@@ -10,6 +10,7 @@ import torch.distributed as dist
 from moefuse._activation import Activation
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
+from moefuse._torch_internals import apply_to_module
 from moefuse.checkpoints._builder import Options, Routed, RoutedBuilder
 from moefuse.checkpoints._encode import stack_parts
 from moefuse.checkpoints._matrix import Expert, Matrix
@@ -125,7 +126,7 @@ class PackedExperts(Packed):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn)
-        return torch.nn.Module._apply(self, fn, recurse)
+        return apply_to_module(self, fn, recurse)
 
     def _apply_post_expert_norm(self, y: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return self._norm(self, y, ids)
