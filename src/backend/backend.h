@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "formats/activation.h"
+#include "formats/adapters.h"
 #include "formats/logits.h"
 #include "formats/matrix.h"
 #include "formats/route_table.h"
@@ -119,6 +120,8 @@ struct Pass {
   LogitsJob logits;
   RoutingJob routing;
   SharedPass shared;
+
+  AdapterJob adapters;
 };
 
 class Backend {
@@ -149,6 +152,13 @@ class Backend {
 
   // Serves every tactic, and never shrinks as tokens or top_k grow.
   [[nodiscard]] virtual std::size_t workspace_size(int tokens, int top_k) const = 0;
+
+  // What a pass needs beyond that, in the same workspace, if its AdapterJob is present. Only the
+  // job's counts and ranks are read.
+  [[nodiscard]] virtual std::size_t adapter_workspace_size(int /*tokens*/, int /*top_k*/,
+                                                           const AdapterJob& /*job*/) const {
+    return 0;
+  }
 
   // The tactics worth timing for the shape, the cost model's choice first.
   [[nodiscard]] virtual std::vector<Tactic> tactics(const PassShape& shape) const = 0;
