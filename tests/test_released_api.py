@@ -10,8 +10,8 @@ import torch
 
 import moefuse as mf
 import public_api
+from moefuse.integrations._engines._settings import read_settings
 from moefuse.integrations._vllm import register
-from moefuse.integrations._vllm._environment import read_settings
 
 TESTS = Path(__file__).parent
 SNAPSHOTS = sorted(TESTS.glob("released/*/api.json"))

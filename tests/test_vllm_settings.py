@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from moefuse.integrations._vllm import VLLM_VERSION, register
-from moefuse.integrations._vllm._environment import VARIABLES, read_settings
+from moefuse.integrations._engines._settings import VARIABLES, read_settings
+from moefuse.integrations._vllm import SWITCH, VLLM_VERSION, register
 
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    for name in VARIABLES:
+    for name in (SWITCH, *VARIABLES):
         monkeypatch.delenv(name, raising=False)
 
     def assign(text):

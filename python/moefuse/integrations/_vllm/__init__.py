@@ -1,7 +1,8 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, perhaps more than once."""
 
-from moefuse.integrations._vllm._environment import SWITCH, is_on, read_settings
+from moefuse.integrations._engines._settings import is_on, read_settings
 
+SWITCH = "MOEFUSE_VLLM"
 # vLLM moves the interfaces of its experts from one release to the next.
 VLLM_VERSION = "0.35.0"
 

@@ -27,14 +27,15 @@ from moefuse._layer import MoE
 from moefuse._router import Routes
 from moefuse.checkpoints._dialects import Reader
 from moefuse.checkpoints._experts import Share
-from moefuse.integrations._vllm._environment import (
+from moefuse.integrations._engines._settings import (
     ACT_FORMAT,
     ALLOW_REQUANTIZE,
-    SWITCH,
     VARIABLES,
     read_settings,
 )
-from moefuse.integrations._vllm._weights import expert_parameters, find_reader, stack_share
+from moefuse.integrations._engines._weights import Stacks, expert_parameters
+from moefuse.integrations._vllm import SWITCH
+from moefuse.integrations._vllm._dialects import find_reader
 
 _logger = init_logger("vllm.moefuse")
 _MX_GROUP = 32
@@ -130,9 +131,13 @@ class ServedByMoefuse(FusedMoEMethodBase):
         count = layer.local_num_experts
         slices = len(self.layers) or settings.count_slices(count)
         slots = range(count) if layer.expert_map is None else layer.expert_map.tolist()
+        order: Any = "interleaved" if self._interleaved else "gate_first"
+        sizes = self.moe.hidden_dim, self.moe.intermediate_size_per_partition
+        gate_up = order if self.moe.is_act_and_mul else None
+        stacks = Stacks(layer.layer_name, parameters, self.reader, *sizes, gate_up)
         for index in range(slices):
             held = Share(index, slices).of(count)
-            stacked = stack_share(layer, self.reader, self._interleaved, held, device)
+            stacked = stacks.source(held, device).stacked()
             if index < len(self.layers):
                 self.layers[index].load_weights(**stacked)
                 continue
@@ -230,5 +235,5 @@ def install() -> None:
 
     RoutedExperts.__init__, RoutedExperts._get_quant_method = build, choose
     # vLLM then accepts these names, and keys its cache of compiled graphs by their values.
-    for name in VARIABLES:
+    for name in (SWITCH, *VARIABLES):
         envs.environment_variables.setdefault(name, partial(os.getenv, name))

@@ -1,13 +1,11 @@
-"""The plugin's own variables, and the slice and chunk variables that vLLM has on Gaudi."""
+"""The plugins' own variables, and the slice and chunk variables that vLLM has on Gaudi."""
 
 import os
 from dataclasses import dataclass
 
-SWITCH = "MOEFUSE_VLLM"
 ACT_FORMAT = "MOEFUSE_ACT_FORMAT"
 ALLOW_REQUANTIZE = "MOEFUSE_ALLOW_REQUANTIZE"
 VARIABLES = (
-    SWITCH,
     ACT_FORMAT,
     ALLOW_REQUANTIZE,
     "VLLM_MOE_SLICE_LENGTH",
