@@ -37,9 +37,9 @@ bool is_supported(Format format, ActFormat act_format);
 // Each constant is empty for its default, or has one value, or one for each stored expert.
 struct Activation {
   ActivationKind kind = ActivationKind::kSwiglu;
-  std::vector<float> alpha;  // swiglu and situ
+  std::vector<float> alpha;  // swiglu, situ and powlu
   std::vector<float> beta;   // swiglu and situ
-  std::vector<float> limit;  // swiglu, swiglu_step and situ
+  std::vector<float> limit;  // swiglu, swiglu_step, situ, powlu and clamped_relu2
 };
 
 // Refuses constants that the activation does not have or cannot use.

@@ -44,6 +44,9 @@ enum class ActivationKind : std::uint8_t {
   kGelu,
   kSilu,
   kIdentity,
+  kClampedRelu2,
+  // Gated.
+  kPowlu,
 };
 
 // Row order of a stacked, gated W1 and of its bias.
@@ -62,6 +65,8 @@ enum class RoutingMethod : std::uint8_t {
   kTopKSigmoid,
   kHash,
   kSqrtSoftplus,
+  kLogitBiasSigmoidRenorm,
+  kLogitBiasSigmoid,
 };
 
 }  // namespace moefuse

@@ -16,7 +16,9 @@ struct ActivationParams {
   float limit;
 };
 
-MOEFUSE_HD constexpr bool is_gated(ActivationKind kind) { return kind < ActivationKind::kRelu2; }
+MOEFUSE_HD constexpr bool is_gated(ActivationKind kind) {
+  return kind < ActivationKind::kRelu2 || kind == ActivationKind::kPowlu;
+}
 
 // Unlike fmin and fmax, these two keep a NaN value.
 template <typename Real>
@@ -38,6 +40,12 @@ template <typename Real>
 MOEFUSE_HD Real tanh_of(Real value, Real divisor) {
   using std::tanh;  // The CPU's vectors bring their own.
   return tanh(value / divisor);
+}
+
+// v ^ (numerator / (sqrt(v) + 1)) for a positive v, and any other v itself.
+template <typename Real>
+MOEFUSE_HD Real fading_power(Real value, Real numerator) {
+  return value > 0 ? std::exp(std::log(value) * numerator / (std::sqrt(value) + 1)) : value;
 }
 
 #ifdef __CUDA_ARCH__
@@ -66,6 +74,16 @@ MOEFUSE_HD float tanh_of(float value, float divisor) {
   const float series =
       fmaf(fmaf(fmaf(-17.0F / 315, square, 2.0F / 15), square, -1.0F / 3), square, 1.0F);
   return square < 0.04F ? value * series : fmaf(2.0F, sigmoid(2 * value), -1.0F);
+}
+
+MOEFUSE_HD float fading_power(float value, float numerator) {
+  float share = 0;
+  float power = 0;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(value));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0F + share));
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(power * share * numerator));
+  return value > 0 ? power : value;
 }
 #endif
 
@@ -102,13 +120,18 @@ MOEFUSE_HD Real activate(Real gate, Real up, const ActivationParams& params) {
     return gelu(gate);
   } else if constexpr (kKind == ActivationKind::kSilu) {
     return gate * sigmoid(gate);
+  } else if constexpr (kKind == ActivationKind::kClampedRelu2) {
+    const Real bounded = limit * tanh_of(at_least(gate, Real(0)), limit);
+    return bounded * bounded;
+  } else if constexpr (kKind == ActivationKind::kPowlu) {
+    return at_most(fading_power(gate, alpha) * sigmoid(gate), limit) * low_up;
   } else {
     return gate;
   }
 }
 
 // Calls `body` with `kind` as a std::integral_constant, so that a loop inside it has no branch.
-template <ActivationKind kLast = ActivationKind::kIdentity, typename Body>
+template <ActivationKind kLast = ActivationKind::kPowlu, typename Body>
 MOEFUSE_HD void with_activation(ActivationKind kind, const Body& body) {
   if (kind == kLast) {
     body(std::integral_constant<ActivationKind, kLast>{});

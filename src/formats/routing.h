@@ -22,7 +22,7 @@ struct RoutingRule {
   int num_experts = 0;
   int top_k = 0;
   Score score = Score::kLogit;
-  bool rank_by_score = false;  // The key is score + bias; otherwise it is the logit.
+  bool rank_by_score = false;  // The key is score + bias; otherwise logit + bias.
   bool renormalize = false;
   bool floor_sum = false;  // Divide by max(sum, epsilon), not by sum + epsilon.
   float scale = 1.0F;

@@ -8,15 +8,17 @@
 namespace moefuse {
 namespace {
 
-constexpr std::array<std::string_view, 10> kActivationNames = {
-    "swiglu", "geglu", "geglu_tanh", "swiglu_step", "situ",
-    "relu2",  "relu",  "gelu",       "silu",        "identity"};
+constexpr std::array<std::string_view, 12> kActivationNames = {
+    "swiglu", "geglu", "geglu_tanh", "swiglu_step", "situ",          "relu2",
+    "relu",   "gelu",  "silu",       "identity",    "clamped_relu2", "powlu"};
 constexpr std::array<std::string_view, 3> kGateUpNames = {"gate_first", "up_first", "interleaved"};
 
 constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
 ActivationParams defaults(ActivationKind kind) {
   if (kind == ActivationKind::kSitu) return {1.0F, 1.0F, kNoLimit};
+  if (kind == ActivationKind::kPowlu) return {2.5F, 0.0F, kNoLimit};
+  if (kind == ActivationKind::kClampedRelu2) return {1.0F, 0.0F, 0.5F};
   return {1.0F, 0.0F, kind == ActivationKind::kSwigluStep ? 7.0F : kNoLimit};
 }
 
@@ -58,11 +60,18 @@ void validate(const Activation& activation) {
   const bool divides = kind == ActivationKind::kSitu;
   const bool shaped = divides || kind == ActivationKind::kSwiglu;
   const auto usable = [&](float value) { return std::isfinite(value) && (!divides || value != 0); };
+  const auto positive = [](float value) { return value > 0; };
   const std::string_view rule = divides ? "finite and not zero" : "finite";
-  check_constant("alpha", activation.alpha, kind, shaped, rule, usable);
+  const bool is_powlu = kind == ActivationKind::kPowlu;
+  check_constant("alpha", activation.alpha, kind, shaped || is_powlu, rule, usable);
+  if (is_powlu) check_constant("alpha", activation.alpha, kind, true, "positive", positive);
   check_constant("beta", activation.beta, kind, shaped, rule, usable);
-  check_constant("limit", activation.limit, kind, shaped || kind == ActivationKind::kSwigluStep,
-                 "positive", [](float value) { return value > 0; });
+  if (kind == ActivationKind::kClampedRelu2) {  // It needs the limit's reciprocal too.
+    return check_constant("limit", activation.limit, kind, true, "from 1e-30 to 1e30",
+                          [](float value) { return value >= 1e-30F && value <= 1e30F; });
+  }
+  check_constant("limit", activation.limit, kind,
+                 shaped || is_powlu || kind == ActivationKind::kSwigluStep, "positive", positive);
 }
 
 std::vector<ActivationParams> activation_params(const Activation& activation, int experts) {

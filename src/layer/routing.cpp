@@ -28,7 +28,7 @@ struct MethodInfo {
   bool takes_bias;
 };
 
-constexpr std::array<MethodInfo, 12> kMethods = {{
+constexpr std::array<MethodInfo, 14> kMethods = {{
     {"softmax", Score::kSoftmax, Sum::kFree, false, true},
     {"renormalize", Score::kSoftmaxSelected, Sum::kAlwaysOne, false, false},
     {"deepseek_v3", Score::kSigmoid, Sum::kOne, true, true},
@@ -41,6 +41,8 @@ constexpr std::array<MethodInfo, 12> kMethods = {{
     {"topk_sigmoid", Score::kSigmoid, Sum::kFree, false, false},
     {"hash", Score::kSqrtSoftplus, Sum::kOne, false, false},
     {"sqrt_softplus", Score::kSqrtSoftplus, Sum::kOne, true, true},
+    {"logit_bias_sigmoid_renorm", Score::kSigmoid, Sum::kOne, false, true},
+    {"logit_bias_sigmoid", Score::kSigmoid, Sum::kFree, false, true},
 }};
 
 constexpr auto kMethodNames = [] {
@@ -173,7 +175,7 @@ RoutingRule routing_rule(const Router& router, int num_experts, Device device) {
   return {.num_experts = num_experts,
           .top_k = router.top_k,
           .score = info.score,
-          .rank_by_score = info.rank_by_score || router.bias.present(),
+          .rank_by_score = info.rank_by_score || (is_softmax(info.score) && router.bias.present()),
           .renormalize = router.renormalize.value_or(sums_to_one(info)),
           .floor_sum = router.method == RoutingMethod::kSigmoidRenorm ||
                        router.method == RoutingMethod::kHash,

@@ -98,6 +98,22 @@ struct Reals {
     return rest.polynomial(1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1.0, 1.0) * scale;
   }
 
+  // Of a positive v = 2^n m with m within sqrt(2) of 1, where log(m) = 2 atanh((m - 1) / (m + 1)).
+  friend Reals logarithm(Reals value) {
+    constexpr std::int32_t kRootOfHalf = 0x3F3504F3;
+    const auto bits = same_bits<typename Isa::Ints>(at_least(value, 0x1p-126).lanes) - kRootOfHalf;
+    const Reals power = __builtin_convertvector(bits >> 23, Floats);
+    const Reals rest = same_bits<Floats>((bits & 0x7FFFFF) + kRootOfHalf);
+    const Reals z = (rest - 1.0) / (rest + 1.0);
+    return power * 0.6931471805599453 + z * (z * z).polynomial(2.0 / 7, 2.0 / 5, 2.0 / 3, 2.0);
+  }
+
+  friend Reals fading_power(Reals value, Reals numerator) {
+    const Reals log = logarithm(value);
+    const Reals power = exponential(log * numerator / (exponential(0.5 * log) + 1.0));
+    return value.lanes > 0.0F ? power.lanes : value.lanes;
+  }
+
   friend Reals sigmoid(Reals value) { return 1.0 / (1.0 + exponential(-value)); }
 
   friend Reals tanh(Reals value) {

@@ -158,7 +158,7 @@ __device__ __forceinline__ int rank_and_select(const RoutingJob& job, std::int64
   for (int i = 0; i < kHeld; ++i)
     keys[i] = exists(i) ? logits.decode(job.logit_dtype, i) : -INFINITY;
   row = softmax_terms(rule.score, keys);
-  if (rule.rank_by_score) {
+  if (rule.rank_by_score || rule.bias != nullptr) {
     const auto add_scores = [&](Score score) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -166,7 +166,9 @@ __device__ __forceinline__ int rank_and_select(const RoutingJob& job, std::int64
       }
     };
     // A constant score keeps each case's code short and in one place.
-    if (rule.score == Score::kSigmoid) {
+    if (!rule.rank_by_score) {
+      add_scores(Score::kLogit);
+    } else if (rule.score == Score::kSigmoid) {
       add_scores(Score::kSigmoid);
     } else if (rule.score == Score::kSoftmax) {
       add_scores(Score::kSoftmax);

@@ -47,8 +47,8 @@ __device__ __forceinline__ float inverse_sum(const float* row, int count, int la
   return 1.0F / warp_sum(sum);
 }
 
-// Without kByScore the logits are the keys, so the scores are worked out beside the ranking.
-template <Score kScore, bool kByScore>
+// Without kByScore the keys come from the logits, so the scores are worked out beside the ranking.
+template <Score kScore, bool kByScore, bool kBiased = kByScore>
 __global__ void __launch_bounds__(kMostBlockExperts)
     route_block_kernel(const __grid_constant__ RoutingJob job) {
   __shared__ __align__(16) std::uint32_t leaders[2 * kLanes];
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMostBlockExperts)
   const bool exists = id < rule.num_experts;
   release_successor();
   Element raw_logit(job.logits, job.logit_dtype, blockIdx.x * rule.num_experts + id, exists);
-  Element bias(rule.bias, rule.bias_dtype, id, kByScore && exists);
+  Element bias(rule.bias, rule.bias_dtype, id, kBiased && exists);
   candidates[id] = 0;
   if (id < 3 * kLanes && kScore == Score::kSoftmax) powers[threads + id] = 0;
   if (id < 2 * kLanes) leaders[id] = kOutOfRace;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMostBlockExperts)
   wait_for_predecessor();
 
   raw_logit.load();
-  if (kByScore) bias.load();
+  if (kBiased) bias.load();
   const float logit = exists ? raw_logit.value() : -INFINITY;
   float score = 0;
   // For softmax, given each warp's largest logit. The division by the sum is left to do.
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostBlockExperts)
     __syncthreads();
     score = __fmul_rn(score, inverse_sum(powers, threads, lane));
   }
-  const float key = kByScore ? __fadd_rn(score, bias.value()) : logit;
+  const float key = kBiased ? __fadd_rn(kByScore ? score : logit, bias.value()) : logit;
   std::uint32_t rank = exists ? rank_of(key) : kOutOfRace;
   uint2 best = best_two(rank);
 
@@ -155,7 +155,9 @@ Kernel kernel_of(const RoutingRule& rule) {
     case Score::kSoftmax:
       return kernel_of<Score::kSoftmax>(rule.rank_by_score);
     case Score::kSigmoid:
-      return kernel_of<Score::kSigmoid>(rule.rank_by_score);
+      return rule.rank_by_score || rule.bias == nullptr
+                 ? kernel_of<Score::kSigmoid>(rule.rank_by_score)
+                 : route_block_kernel<Score::kSigmoid, false, true>;
     case Score::kSqrtSoftplus:
       break;
   }
