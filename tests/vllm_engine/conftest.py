@@ -3,8 +3,8 @@ from contextlib import suppress
 import pytest
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
+from engine_tools import with_plain_linears
 from samples import Samples
-from vllm_engine.engine import with_plain_linears
 
 
 @pytest.fixture
