@@ -136,6 +136,16 @@ struct Call {
   bool routed_only = false;  // Leaves the SharedExpert out.
 };
 
+// Rows that come grouped by expert, as low-latency all-to-all transports deliver them.
+struct BatchedCall {
+  QuantizedView x;       // [local experts, capacity, H], in a form that Call::x takes.
+  TensorView counts;     // int32 [local experts]: the first rows of each expert that are in use.
+  TensorView out;        // BF16, of x's shape. Each row in use gets its expert's unweighted result.
+  TensorView workspace;  // Of workspace_size(local experts * capacity, 1) bytes.
+  Stream stream = nullptr;
+  std::optional<int> expected_rows;  // A typical count, to plan for. Unset: capacity / 32.
+};
+
 // What a layer settled on when it was built.
 struct LayerInfo {
   Device device;
@@ -198,6 +208,9 @@ class MoE {
   // Allocates nothing and, on a GPU, only enqueues. Threads may call it at once, each with its own
   // workspace.
   void run(const Call& call) const;
+
+  // Likewise. Idle rows are neither read nor written. On a GPU, a count is clamped to the capacity.
+  void run_batched(const BatchedCall& call) const;
 
   // Serves every call of at most `max_tokens` tokens and at most `top_k` routed slots.
   [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens,

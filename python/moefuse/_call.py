@@ -94,7 +94,7 @@ class Runner:
         routed_only: bool = False,
     ) -> None:
         self.is_trainable = False  # Whether the weights require grad.
-        self._handle = handle
+        self.handle = handle
         self._device = device
         self._top_k = top_k
         self._hidden = int(info["hidden"])
@@ -107,6 +107,10 @@ class Runner:
         self.op_id = next(_op_ids)
         self._unique_id = 2**52 + secrets.randbits(52)
         _runners[self.op_id] = _runners[self._unique_id] = self
+
+    def graph_id(self) -> int:
+        """What an operator is given."""
+        return self._unique_id if is_recording() else self.op_id
 
     def call_block(self, x: Input) -> Any:
         """`call` with nothing but x. A decode step makes one for each layer, so it is kept flat."""
@@ -122,7 +126,7 @@ class Runner:
         follow_torch_threads()
         try:
             # fmt: off
-            _run(self._handle, out, None, x, None, None, None, None, None, None, None,
+            _run(self.handle, out, None, x, None, None, None, None, None, None, None,
                  self._routed_only)
             # fmt: on
         except (RuntimeError, BufferError):
@@ -185,7 +189,7 @@ class Runner:
         follow_torch_threads()
         try:
             # fmt: off
-            _run(self._handle, out, workspace, native_x, logits, input_ids, ids, weights,
+            _run(self.handle, out, workspace, native_x, logits, input_ids, ids, weights,
                  router_input, *pairs, self._routed_only)
             # fmt: on
         except (RuntimeError, BufferError):
@@ -245,7 +249,7 @@ class Runner:
         self, x: Input, routing: Routing, out: Any, workspace: Any, finalize: bool
     ) -> Tensor | ExpertOutputs:
         require_type("workspace", workspace, Tensor, optional=True)
-        layer = self._unique_id if is_recording() else self.op_id
+        layer = self.graph_id()
         logits, input_ids, ids, weights, router_input = routing
         if isinstance(x, Tensor) and finalize and out is None and workspace is None:
             if logits is None and ids is None:
@@ -260,7 +264,7 @@ class Runner:
         return out if finalize else ExpertOutputs(out, *pairs)
 
 
-def _runner(layer: int) -> Runner:
+def runner_of(layer: int) -> Runner:
     runner = _runners.get(layer)
     if runner is None:
         raise ValueError(
@@ -279,14 +283,14 @@ def _run_moe(
     *buffers: Any,
 ) -> Tensor:
     if weights is None and routing.is_floating_point():
-        return _runner(layer).run(x, (routing, input_ids, None, None, None), *buffers)
-    return _runner(layer).run(x, (None, input_ids, routing, weights, None), *buffers)
+        return runner_of(layer).run(x, (routing, input_ids, None, None, None), *buffers)
+    return runner_of(layer).run(x, (None, input_ids, routing, weights, None), *buffers)
 
 
 def _run_moe_block(
     layer: int, x: Tensor, router_input: Tensor | None, input_ids: Tensor | None
 ) -> Tensor:
-    return _runner(layer).run(x, (None, input_ids, None, None, router_input))
+    return runner_of(layer).run(x, (None, input_ids, None, None, router_input))
 
 
 def _run_moe_out(*arguments: Any) -> None:
@@ -296,7 +300,7 @@ def _run_moe_out(*arguments: Any) -> None:
 def _run_moe_into(layer: int, out: Tensor, workspace: Tensor | None, *rest: Any) -> None:
     finalize = rest[0] is None
     pairs = _NO_PAIRS if finalize else rest[:2]
-    _runner(layer).run(from_operands(*rest[7:]), rest[2:7], out, workspace, finalize, pairs)
+    runner_of(layer).run(from_operands(*rest[7:]), rest[2:7], out, workspace, finalize, pairs)
 
 
 _moe = define_op(

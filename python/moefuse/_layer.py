@@ -11,6 +11,7 @@ from moefuse import _expert_rows as rows
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import as_int, as_int_or_none, require_type
+from moefuse._batched import call_batched
 from moefuse._call import NO_ROUTING, ExpertOutputs, Routing, Runner
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import follow_torch_threads, from_device, lib, to_device
@@ -238,6 +239,22 @@ class MoE:
             require_type("router_input", router_input, torch.Tensor, optional=True)
             require_type("finalize", finalize, bool)
         return self._runner.call(x, parts, out, workspace, finalize)
+
+    def batched(
+        self,
+        x: torch.Tensor | QuantizedTensor,
+        counts: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+        expected_rows: int | None = None,
+    ) -> torch.Tensor:
+        """Runs the first `counts[e]` rows of x [local_experts, capacity, H] through expert e.
+
+        The result is BF16, of x's shape, and unweighted. Idle rows are neither read nor written.
+        The kernels are chosen for `expected_rows` of each expert, and are right for any counts.
+        """
+        return call_batched(self._runner, x, counts, out, workspace, expected_rows)
 
     def _without_shared(self) -> "MoE":
         """The same layer, for calls that leave the SharedExpert out."""

@@ -49,9 +49,7 @@ class AdaptiveBackend final : public Backend {
     return backend_for(shape).default_tactic(shape);
   }
 
-  void run(const Pass& pass) const override {
-    backend_for({pass.x.rows, pass.routes.top_k}).run(pass);
-  }
+  void run(const Pass& pass) const override { backend_for(pass.shape()).run(pass); }
 
  private:
   [[nodiscard]] const Backend& backend_for(const PassShape& shape) const {
@@ -75,8 +73,10 @@ int least_fp8_rows(const ExpertWeights& weights) {
 
 ActFormat act_format_of(const LayerSpec& spec, const PassShape& shape) {
   if (spec.act_format != ActFormat::kAdaptive) return spec.act_format;
-  const bool is_large = std::int64_t{shape.tokens} * shape.top_k >=
-                        std::int64_t{spec.least_fp8_rows} * spec.num_experts;
+  const bool is_large = shape.expected_rows > 0
+                            ? shape.expected_rows >= spec.least_fp8_rows
+                            : std::int64_t{shape.tokens} * shape.top_k >=
+                                  std::int64_t{spec.least_fp8_rows} * spec.num_experts;
   return is_large ? ActFormat::kFp8Token : ActFormat::kBf16;
 }
 

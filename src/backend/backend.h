@@ -11,6 +11,7 @@
 
 #include "formats/activation.h"
 #include "formats/adapters.h"
+#include "formats/batches.h"
 #include "formats/logits.h"
 #include "formats/matrix.h"
 #include "formats/route_table.h"
@@ -82,8 +83,9 @@ struct Binding {
 
 struct PassShape {
   int tokens = 0;
-  int top_k = 0;       // Without the shared experts, so 0 for a SharedExpert's back end.
-  int chunk_size = 0;  // Cap on Tactic::tile_tokens, or 0 for none.
+  int top_k = 0;          // Without the shared experts, so 0 for a SharedExpert's back end.
+  int chunk_size = 0;     // Cap on Tactic::tile_tokens, or 0 for none.
+  int expected_rows = 0;  // Of each expert, if the pass is batched: most tokens are then idle.
 };
 
 class Backend;
@@ -122,6 +124,9 @@ struct Pass {
   SharedPass shared;
 
   AdapterJob adapters;
+  Batches batches;  // In place of `routing`.
+
+  [[nodiscard]] PassShape shape() const { return {x.rows, routes.top_k, 0, batches.expected_rows}; }
 };
 
 class Backend {

@@ -99,6 +99,7 @@ void choose_routes(const RoutingJob& job) {
 void run_preludes(const Pass& pass) {
   if (pass.logits.experts > 0) compute_logits(pass.logits);
   if (pass.routing.tokens > 0) choose_routes(pass.routing);
+  for (int token = 0; token < pass.batches.tokens; ++token) pass.batches.route(token);
   if (pass.shared.backend == nullptr) return;
   if (pass.shared.gate.experts > 0) compute_logits(pass.shared.gate);
   pass.shared.backend->run(pass.shared.pass(pass));

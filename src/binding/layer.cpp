@@ -156,6 +156,23 @@ void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::Any
   layer.run(call);
 }
 
+void layer_run_batched(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
+                       ffi::AnyView counts, ffi::AnyView expected_rows) {
+  const MoE& layer = layer_of(handle);
+  BatchedCall call{.x = to_quantized(x, "x"),
+                   .counts = to_view(counts, "counts"),
+                   .out = to_view(out, "out"),
+                   .workspace = to_view(workspace, "workspace"),
+                   .stream = current_stream(layer.info().device),
+                   .expected_rows = to_optional<int>(expected_rows)};
+  ffi::Tensor scratch;
+  if (workspace == nullptr) {
+    scratch = torch_bytes(layer.workspace_size(row_count(call.x.data), 1), layer.info().device);
+    call.workspace = to_view(scratch, "workspace");
+  }
+  layer.run_batched(call);
+}
+
 std::int64_t layer_workspace_size(Handle layer, std::int64_t tokens, ffi::AnyView top_k) {
   return static_cast<std::int64_t>(layer_of(layer).workspace_size(tokens, to_optional<int>(top_k)));
 }
@@ -220,6 +237,7 @@ MOEFUSE_EXPORT(layer_create)
 MOEFUSE_EXPORT(layer_load_weights)
 MOEFUSE_EXPORT(layer_info)
 MOEFUSE_EXPORT(layer_run)
+MOEFUSE_EXPORT(layer_run_batched)
 MOEFUSE_EXPORT(layer_workspace_size)
 MOEFUSE_EXPORT(layer_plan)
 MOEFUSE_EXPORT(layer_tactics)

@@ -143,7 +143,9 @@ class CpuBackend final : public Backend {
     scratch.sorted.sort(pass.routes, pass.x.rows);
     scratch.tiles = list_tiles(scratch.sorted.starts, pass.tactic.tile_tokens, scratch.tiles);
 
-    parallel_for(pass.x.rows, [&](std::int64_t token) { stage_x(pass.x, scratch, token); });
+    parallel_for(pass.x.rows, [&](std::int64_t token) {
+      if (pass.routes.has_local_expert(token)) stage_x(pass.x, scratch, token);
+    });
     project_up(pass, scratch);
     if (spec_.act_format != ActFormat::kBf16) {
       parallel_for(scratch.sorted.starts.back(), [&](std::int64_t row) { stage_h(scratch, row); });

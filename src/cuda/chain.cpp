@@ -40,7 +40,7 @@ Chain::Chain(const Problem& problem, const Planner& planner, const float* static
       static_scales_(static_scales),
       pass_(pass),
       queue_(queue),
-      shape_{pass.x.rows, pass.routes.top_k},
+      shape_(pass.shape()),
       family_(planner.family_of(pass.tactic)),
       forms_(family_.forms(shape_, pass.tactic)),
       gemm_{.weights = problem.gemms[0], .routes = pass.routes} {
@@ -106,7 +106,7 @@ void Chain::sort() {
     if (forms_.overlaps && !stages_h())
       tiles.progress = reinterpret_cast<unsigned*>(space_.family.places);
     sort_pairs({pass_.routes, pairs, tiles, space_.block_counts, space_.tickets, space_.local_pairs,
-                forms_.sorted_x ? space_.family.places : nullptr},
+                forms_.sorted_x ? space_.family.places : nullptr, pass_.batches},
                queue_);
   } else if (forms_.sorter == Sorter::kEveryBlock) {
     tiles.unsorted_pairs = pairs;

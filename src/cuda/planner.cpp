@@ -12,7 +12,9 @@ namespace moefuse::cuda {
 
 int Problem::expected_tiles(const PassShape& shape, int tile_tokens) const {
   const int tokens = shape.tokens;
-  const double share = std::min(1.0, static_cast<double>(shape.top_k) / spec.num_experts);
+  const double share =
+      std::min(1.0, shape.expected_rows > 0 ? load(shape) / tokens
+                                            : static_cast<double>(shape.top_k) / spec.num_experts);
   const double active = 1 - std::pow(1 - share, tokens);
   const double tiles = std::max(active, tokens * share / tile_tokens + active / 2);
   const double routed = spec.routed_experts * (tokens <= tile_tokens ? active : tiles);

@@ -30,7 +30,15 @@ struct RouteTable {
     return local_of(stored_id(token * top_k + slot));
   }
 
-  // The same for a routed slot in two steps, so that a kernel can have several loads in flight.
+  [[nodiscard]] bool has_local_expert(std::int64_t token) const {
+    for (int slot = 0; slot < slots(); ++slot) {
+      if (local_expert(token, slot) >= 0) return true;
+    }
+    return false;
+  }
+
+  // local_expert() for a routed slot in two steps, so that a kernel can have several loads in
+  // flight.
   [[nodiscard]] MOEFUSE_HD std::int64_t stored_id(std::int64_t index) const {
     return id_dtype == DType::kInt64 ? static_cast<const std::int64_t*>(ids)[index]
                                      : static_cast<const std::int32_t*>(ids)[index];

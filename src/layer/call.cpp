@@ -1,17 +1,15 @@
 // One call: check everything, then run it pass by pass.
+#include "layer/call.h"
+
 #include <algorithm>
 #include <limits>
 
 #include "cuda/routing/list_pairs.h"
-#include "layer/checks.h"
 #include "layer/matrices.h"
 #include "layer/routing.h"
-#include "layer/state.h"
 
 namespace moefuse {
 namespace {
-
-constexpr std::size_t kRowAlignment = 16;
 
 bool finalizes(const Call& call) {
   return !call.pair_weights.present() && !call.pair_rows.present();
@@ -28,22 +26,6 @@ void check_count(std::string_view name, const TensorView& tensor, std::int64_t c
   if (element_count(tensor) == count) return;
   throw ValueError(
       message(name, " has ", element_count(tensor), " elements; it must have ", count));
-}
-
-// On a GPU the host cannot see the values, and the kernels skip those out of range.
-void check_host_range(std::string_view name, const TensorView& ids, int shift, std::int64_t least,
-                      std::int64_t end) {
-  if (ids.device.type != DeviceType::kCpu) return;
-  const std::int64_t count = element_count(ids);
-  for (std::int64_t index = 0; index < count; ++index) {
-    const std::int64_t stored = ids.dtype == DType::kInt64
-                                    ? static_cast<const std::int64_t*>(ids.data)[index]
-                                    : static_cast<const std::int32_t*>(ids.data)[index];
-    const std::int64_t id = stored >> shift;
-    if (id >= least && id < end) continue;
-    throw ValueError(message(name, " holds ", id, " at element ", index, "; ids must be from ",
-                             least, " to ", end - 1));
-  }
 }
 
 // Returns top_k.
@@ -141,49 +123,6 @@ void check_outputs(const LayerState& layer, const Call& call, int tokens, int sl
   check_aligned("out", call.out, kRowAlignment);
 }
 
-void check_workspace(const LayerState& layer, const Call& call, int tokens, int top_k) {
-  const std::size_t needed = layer.planner->workspace_size(tokens, top_k);
-  if (needed == 0 && !call.workspace.present()) return;
-  check_tensor("workspace", call.workspace, layer.spec.device, {DType::kUInt8});
-  if (byte_count(call.workspace) >= needed) return;
-  throw ValueError(message("workspace has ", byte_count(call.workspace), " bytes, but ", tokens,
-                           " tokens with top_k ", top_k, " need ", needed));
-}
-
-void check_no_overlap(const Call& call) {
-  struct Named {
-    std::string_view name;
-    const TensorView& tensor;
-  };
-  constexpr std::size_t kWritten = 4;  // These come first.
-  const std::array<Named, 12> tensors = {{{"out", call.out},
-                                          {"workspace", call.workspace},
-                                          {"pair_weights", call.pair_weights},
-                                          {"pair_rows", call.pair_rows},
-                                          {"x", call.x.data},
-                                          {"x.scale", call.x.scale},
-                                          {"x.tensor_scale", call.x.tensor_scale},
-                                          {"logits", call.logits},
-                                          {"router_input", call.router_input},
-                                          {"input_ids", call.input_ids},
-                                          {"routes.ids", call.routes.ids},
-                                          {"routes.weights", call.routes.weights}}};
-  for (std::size_t one = 0; one < kWritten; ++one) {
-    for (std::size_t other = one + 1; other < tensors.size(); ++other) {
-      if (!tensors[one].tensor.present() || !tensors[other].tensor.present()) continue;
-      check_disjoint(tensors[one].name, tensors[one].tensor, tensors[other].name,
-                     tensors[other].tensor);
-    }
-  }
-}
-
-// The address of element `index`, or null for an absent tensor.
-template <typename T = void>
-T* element_at(const TensorView& tensor, std::int64_t index) {
-  if (!tensor.present()) return nullptr;
-  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + index * size_of(tensor.dtype));
-}
-
 // A job for the tokens of `pass`, which start at row `first` of `input`.
 LogitsJob job_for(LogitsJob job, const TensorView& input, std::int64_t first, const Pass& pass,
                   float* logits) {
@@ -242,17 +181,98 @@ void write_pairs(const PairList& list, [[maybe_unused]] Device device,
 
 }  // namespace
 
-void MoE::run(const Call& call) const {
-  const LayerState& layer = *state_;
-  const LayerSpec& spec = layer.spec;
-  const Planner& planner = *layer.planner;
-
+Matrix checked_input(const LayerSpec& spec, const Call& call) {
   const Matrix x = activation_matrix("x", call.x, spec.act_format, spec.device);
   if (x.columns != spec.hidden) {
     throw ValueError(message("x has rows of ", x.columns, " elements; the layer's hidden size is ",
                              spec.hidden));
   }
   if (spec.device.type == DeviceType::kCpu) check_tensor_scale("x", call.x, call.stream);
+  return x;
+}
+
+void check_host_range(std::string_view name, const TensorView& values, int shift,
+                      std::int64_t least, std::int64_t end, std::string_view what) {
+  if (values.device.type != DeviceType::kCpu) return;
+  const std::int64_t count = element_count(values);
+  for (std::int64_t index = 0; index < count; ++index) {
+    const std::int64_t stored = values.dtype == DType::kInt64
+                                    ? static_cast<const std::int64_t*>(values.data)[index]
+                                    : static_cast<const std::int32_t*>(values.data)[index];
+    const std::int64_t id = stored >> shift;
+    if (id >= least && id < end) continue;
+    throw ValueError(message(name, " holds ", id, " at element ", index, "; ", what,
+                             " must be from ", least, " to ", end - 1));
+  }
+}
+
+void check_workspace(const LayerState& layer, const Call& call, int tokens, int top_k) {
+  const std::size_t needed = layer.planner->workspace_size(tokens, top_k);
+  if (needed == 0 && !call.workspace.present()) return;
+  check_tensor("workspace", call.workspace, layer.spec.device, {DType::kUInt8});
+  if (byte_count(call.workspace) >= needed) return;
+  throw ValueError(message("workspace has ", byte_count(call.workspace), " bytes, but ", tokens,
+                           " tokens with top_k ", top_k, " need ", needed));
+}
+
+void check_no_overlap(const Call& call) {
+  struct Named {
+    std::string_view name;
+    const TensorView& tensor;
+  };
+  constexpr std::size_t kWritten = 4;  // These come first.
+  const std::array<Named, 12> tensors = {{{"out", call.out},
+                                          {"workspace", call.workspace},
+                                          {"pair_weights", call.pair_weights},
+                                          {"pair_rows", call.pair_rows},
+                                          {"x", call.x.data},
+                                          {"x.scale", call.x.scale},
+                                          {"x.tensor_scale", call.x.tensor_scale},
+                                          {"logits", call.logits},
+                                          {"router_input", call.router_input},
+                                          {"input_ids", call.input_ids},
+                                          {"routes.ids", call.routes.ids},
+                                          {"routes.weights", call.routes.weights}}};
+  for (std::size_t one = 0; one < kWritten; ++one) {
+    for (std::size_t other = one + 1; other < tensors.size(); ++other) {
+      if (!tensors[one].tensor.present() || !tensors[other].tensor.present()) continue;
+      check_disjoint(tensors[one].name, tensors[one].tensor, tensors[other].name,
+                     tensors[other].tensor);
+    }
+  }
+}
+
+Passes::Passes(const LayerState& layer, const Call& call, const Matrix& x, int top_k,
+               int expected_rows)
+    : layer_(layer), call_(call), x_(x), full_(layer.planner->first_pass(x.rows, top_k)) {
+  const Planner& planner = *layer.planner;
+  full_.expected_rows = expected_rows;
+  full_tactic_ = planner.plan_pass(full_).tactic;
+  PassShape last = full_;
+  last.tokens = x.rows % full_.tokens;
+  if (last.tokens > 0) last_tactic_ = planner.plan_pass(last).tactic;
+  workspace_ = planner.lay_out(call.workspace.data, full_);
+}
+
+Pass Passes::at(std::int64_t first, std::int64_t first_row, bool finalize) const {
+  const int tokens = std::min(full_.tokens, x_.rows - static_cast<int>(first));
+  Pass pass{.x = token_slice(x_, static_cast<int>(first), tokens),
+            .routes = layer_.placement,
+            .tactic = tokens == full_.tokens ? full_tactic_ : last_tactic_,
+            .out = element_at(call_.out, first_row * x_.columns),
+            .out_dtype = call_.out.dtype,
+            .finalize = finalize,
+            .workspace = workspace_.backend,
+            .stream = call_.stream};
+  pass.routes.top_k = full_.top_k;
+  return pass;
+}
+
+void MoE::run(const Call& call) const {
+  const LayerState& layer = *state_;
+  const LayerSpec& spec = layer.spec;
+
+  const Matrix x = checked_input(spec, call);
   const int tokens = x.rows;
   const bool is_routed = call.routes.ids.present() || call.routes.weights.present();
   const int top_k =
@@ -269,29 +289,15 @@ void MoE::run(const Call& call) const {
   }
   if (tokens == 0) return;
 
-  // Both tactics are settled before any work starts, since a forced one may be refused.
-  const PassShape full = planner.first_pass(tokens, top_k);
-  const PassShape rest{tokens % full.tokens, top_k, full.chunk_size};
-  const Tactic full_tactic = planner.plan_pass(full).tactic;
-  const Tactic rest_tactic = rest.tokens > 0 ? planner.plan_pass(rest).tactic : Tactic{};
-  const WorkspaceLayout workspace = planner.lay_out(call.workspace.data, full);
+  const Passes passes(layer, call, x, top_k);
+  const WorkspaceLayout& workspace = passes.workspace();
   const bool finalize = finalizes(call);
 
-  for (std::int64_t first = 0; first < tokens; first += full.tokens) {
-    const bool is_full = first + full.tokens <= tokens;
-    const PassShape& shape = is_full ? full : rest;
+  for (std::int64_t first = 0; first < tokens; first += passes.stride()) {
     const std::int64_t first_row = finalize ? first : first * slots;
     // The shared expert's rows follow those of all the pairs.
     const std::int64_t first_shared_row = std::int64_t{tokens} * slots + first;
-    Pass pass{.x = token_slice(x, static_cast<int>(first), shape.tokens),
-              .routes = layer.placement,
-              .tactic = is_full ? full_tactic : rest_tactic,
-              .out = element_at(call.out, first_row * spec.hidden),
-              .out_dtype = call.out.dtype,
-              .finalize = finalize,
-              .workspace = workspace.backend,
-              .stream = call.stream};
-    pass.routes.top_k = top_k;
+    Pass pass = passes.at(first, first_row, finalize);
     route_pass(layer, call, first, workspace, pass);
     if (shared != nullptr) {
       pass.shared = shared_pass(
@@ -303,7 +309,7 @@ void MoE::run(const Call& call) const {
     if (finalize) continue;
     write_pairs({.routes = pass.routes,
                  .shared = pass.shared.results,
-                 .tokens = shape.tokens,
+                 .tokens = pass.x.rows,
                  .first_row = static_cast<int>(first_row),
                  .first_shared_row = static_cast<int>(first_shared_row),
                  .unit_weights = spec.weight_on_input,

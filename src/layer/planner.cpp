@@ -68,8 +68,8 @@ Planner::Planner(const Backend& backend, const LayerOptions& options, const Extr
 WorkspaceLayout Planner::cut(Arena& arena, int tokens, int top_k) const {
   const std::size_t rows = tokens;
   const std::size_t routes = has_router_ ? rows * top_k : 0;
-  WorkspaceLayout layout{arena.take<std::int32_t>(routes), arena.take<float>(routes),
-                         arena.take<float>(rows * extras_.logits)};
+  WorkspaceLayout layout{arena.take<std::int32_t>(std::max(routes, rows)),
+                         arena.take<float>(routes), arena.take<float>(rows * extras_.logits)};
   if (extras_.shared != nullptr) {
     layout.gate_logits = arena.take<float>(rows);
     layout.shared_rows = arena.take<std::uint16_t>(rows * extras_.hidden);
@@ -144,7 +144,8 @@ PassPlan Planner::plan_pass(const PassShape& shape) const {
     throw ValueError(message("the forced tactic is ", text_of(*forced_), ", but a pass of ",
                              shape.tokens, " tokens with top_k ", shape.top_k, " runs:", choices));
   }
-  if (const auto next = tuned_.lower_bound(key_of(shape)); next != tuned_.end()) {
+  if (const auto next = tuned_.lower_bound(key_of(shape));
+      next != tuned_.end() && shape.expected_rows == 0) {
     const auto& [result, fewest_tokens] = next->second;
     if (result.top_k == shape.top_k && result.chunk_size == shape.chunk_size &&
         fewest_tokens <= shape.tokens) {

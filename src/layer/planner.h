@@ -18,7 +18,7 @@ namespace moefuse {
 
 // The regions of one pass's workspace.
 struct WorkspaceLayout {
-  std::int32_t* ids = nullptr;  // The router's results, if the layer has one.
+  std::int32_t* ids = nullptr;  // The router's results, if the layer has one, or Batches::routes.
   float* weights = nullptr;
   float* logits = nullptr;  // If the router has a weight.
   std::byte* backend = nullptr;

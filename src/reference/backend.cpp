@@ -183,6 +183,7 @@ class ReferenceBackend final : public Backend {
   void read_input(const Pass& pass, const Scratch& scratch) const {
     const bool already_quantized = bits_per_element(pass.x.element) < 16;
     parallel_for(pass.x.rows, [&](std::int64_t token) {
+      if (!pass.routes.has_local_expert(token)) return;
       read_values(pass.x, 0, static_cast<int>(token), 0, scratch.x[token]);
       if (!already_quantized) quantize(scratch.x[token], x_scale_);
     });

@@ -27,6 +27,7 @@ struct Problem {
   // The mean of an expert's rows. Their standard deviation is about its root.
   [[nodiscard]] double load(const PassShape& shape) const {
     if (is_dense()) return shape.tokens;
+    if (shape.expected_rows > 0) return shape.expected_rows;
     return static_cast<double>(shape.tokens) * shape.top_k / spec.num_experts;
   }
 

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(1024) count_kernel(const __grid_constant__ Sor
 }
 
 // Every block works out the whole prefix sum, then places its own share of pairs and of tiles.
-template <int kThreads, int kBatch>
+template <int kThreads, int kBatch, bool kHasCounts = false>
 __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ Sort sort) {
   using Scan = cub::BlockScan<std::uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
@@ -85,7 +85,12 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   release_successor();
   clear(cursors, 2 * experts);
   wait_for_predecessor();
-  if (sort.pairs <= kRecountedPairs) {
+  if constexpr (kHasCounts) {
+    for (int expert = threadIdx.x; expert < experts; expert += kThreads) {
+      const Batches::Range rows = sort.batches.rows_of(expert);
+      other_rows[expert] = rows.end - rows.begin;
+    }
+  } else if (sort.pairs <= kRecountedPairs) {
     for_each_local_pair<kBatch>(sort, 0, sort.pairs, [&](int expert, unsigned pair) {
       atomicAdd((pair < begin ? cursors : other_rows) + expert, 1);
     });
@@ -130,11 +135,20 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     __syncthreads();
   }
 
-  for_each_local_pair<kBatch>(sort, begin, end, [&](int expert, unsigned pair) {
-    const int row = atomicAdd(&cursors[expert], 1);
+  const auto place = [&](unsigned pair, int row) {
     list.pairs[row] = pair;
     if (sort.places != nullptr) sort.places[pair] = row;
-  });
+  };
+  if constexpr (kHasCounts) {
+    for (unsigned pair = begin + threadIdx.x; pair < end; pair += kThreads) {
+      const int expert = sort.batches.route(pair);
+      if (expert >= 0) place(pair, cursors[expert] + pair - sort.batches.rows_of(expert).begin);
+    }
+  } else {
+    for_each_local_pair<kBatch>(sort, begin, end, [&](int expert, unsigned pair) {
+      place(pair, atomicAdd(&cursors[expert], 1));
+    });
+  }
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   for (unsigned tile = (placed >> 32) + thread; tile < list.capacity;
        tile += gridDim.x * kThreads) {
@@ -148,6 +162,11 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
 
 void sort_pairs(const Sort& sort, const Queue& queue) {
   const std::size_t shared_bytes = 2 * stored_experts(sort) * sizeof(int);
+  if (sort.batches.counts != nullptr) {
+    const unsigned blocks = std::min(kMaxSortBlocks, ceil_div(sort.pairs, 256));
+    launch("sort", place_kernel<256, 1, true>, {blocks, 256, shared_bytes}, queue, sort);
+    return;
+  }
   if (std::max(sort.pairs, stored_experts(sort)) <= 512) {
     launch("sort", place_kernel<512, 1>, {1, 512, shared_bytes}, queue, sort);
     return;

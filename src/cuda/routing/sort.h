@@ -3,6 +3,7 @@
 
 #include "cuda/routing/tiles.h"
 #include "cuda/runtime/launch.cuh"
+#include "formats/batches.h"
 #include "formats/route_table.h"
 
 namespace moefuse::cuda {
@@ -17,6 +18,7 @@ struct Sort {
   unsigned* tickets = nullptr;  // The two GEMMs' counters, to be zeroed.
   int* local_pairs = nullptr;   // Takes their number.
   int* places = nullptr;        // Takes the sorted row of each local pair, unless null.
+  Batches batches;              // With them nothing needs counting, and the sort writes the routes.
 };
 
 // The order of an expert's rows varies from run to run. No result depends on it.

@@ -93,7 +93,7 @@ class GemvFamily final : public Family {
 
   [[nodiscard]] bool fits(const PassShape& shape, const Tactic& tactic,
                           const Problem* shared) const {
-    if (shape.tokens > 1) return false;
+    if (shape.tokens > 1 || shape.expected_rows > 0) return false;
     for (int which = 0; which < 2; ++which) {
       Work work{.is_gemm2 = which == 1};
       plan(work, shape, tactic, shared == nullptr ? nullptr : &shared->gemms[which]);

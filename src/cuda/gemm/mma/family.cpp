@@ -86,6 +86,7 @@ class MmaFamily final : public Family {
   [[nodiscard]] Sorter sorter(const PassShape& shape, const Tactic& tactic) const {
     constexpr std::int64_t kMostBytes = 400'000'000;
     const int width = tactic.tile_tokens;
+    if (shape.expected_rows > 0) return Sorter::kKernel;  // It also writes a batched pass's routes.
     if (shape.tokens == 1) return Sorter::kNobody;
     if (width > kGroupTokens || problem_.pairs(shape) > kThreads) return Sorter::kKernel;
     const int ring_bytes = std::min(geometry(0, shape, width, tactic.gemm1_split).ring_bytes,
