@@ -89,6 +89,9 @@ def test_a_bad_layer_is_refused(change, error, text):
         ("swiglu", {"limit": [7, -1]}, "limit is -1 for expert 1"),
         ("swiglu", {"beta": []}, "beta is empty"),
         ("situ", {"beta": 0}, "beta is 0"),
+        ("powlu", {"beta": 1}, "powlu has no beta"),
+        ("powlu", {"alpha": 0}, "alpha is 0; it must be positive"),
+        ("clamped_relu2", {"limit": math.inf}, "limit is inf"),
     ],
 )
 def test_a_constant_is_obeyed_or_refused(name, constants, text):

@@ -189,8 +189,12 @@ def test_every_option_at_once(backend, pair):
         mf.Activation("situ", 4, 25),
         mf.Activation("situ", limit=1),
         mf.Activation("swiglu_step", limit=0.5),
+        mf.Activation("powlu"),
+        mf.Activation("powlu", alpha=1.5, limit=0.5),
+        mf.Activation("clamped_relu2"),
+        mf.Activation("clamped_relu2", limit=2),
     ],
-    ids=["situ", "situ-clamped", "swiglu_step"],
+    ids=["situ", "situ-clamped", "swiglu_step", "powlu", "powlu-clamped", "relu2-0.5", "relu2-2"],
 )
 def test_constants_of_the_other_activations(backend, activation):
     check_layer(random_layer(backend, activation=activation))

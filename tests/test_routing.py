@@ -148,6 +148,9 @@ def test_ties_across_lanes_groups_and_signed_zeros(device):
         ("deepseek_v3", 512, 22, {}),
         ("sqrt_softplus", 1000, 6, {}),
         ("topk_sigmoid", 65, 32, {}),
+        ("logit_bias_sigmoid", 65, 32, {}),
+        ("logit_bias_sigmoid_renorm", 256, 8, {}),
+        ("logit_bias_sigmoid_renorm", 256, 8, {"bias": None}),
         ("topk", 130, 4, {}),
         ("renormalize", 512, 10, {}),
         ("softmax", 160, 6, {}),
@@ -172,6 +175,15 @@ def test_bias_affects_only_the_choice(device):
     bias[5], bias[9] = 3, 1
     ids, weights = mf.Router("deepseek_v3", 2, bias=bias)(torch.zeros(1, 32, device=device))
     assert (ids.tolist(), weights.tolist()) == ([[5, 9]], [[0.5, 0.5]])
+
+
+@pytest.mark.parametrize("experts", [32, 128])
+def test_a_bias_may_join_the_logits_for_the_choice(device, experts):
+    logits, bias = torch.zeros(1, experts, device=device), torch.zeros(experts, device=device)
+    logits[0, 3], logits[0, 7], bias[5] = math.log(9), math.log(3), 2  # 2.2 > 2 > 1.1
+    for method, expected in ("sigmoid", [1.8, 1.0]), ("sigmoid_renorm", [1.8 / 1.4, 1 / 1.4]):
+        ids, weights = mf.Router(f"logit_bias_{method}", 2, bias=bias, scale=2)(logits)
+        assert (ids.tolist(), weights[0].tolist()) == ([[3, 5]], pytest.approx(expected))
 
 
 def test_a_group_ranks_by_its_best_two(device):

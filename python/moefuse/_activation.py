@@ -16,7 +16,8 @@ Constant = float | Sequence[float] | torch.Tensor | None
 class Activation:
     """An activation and its constants, each a float or one value for each expert in `w1`.
 
-    swiglu and situ have all three constants, swiglu_step has `limit`, and the others have none.
+    swiglu and situ have all three constants, powlu has `alpha` and `limit`, swiglu_step and
+    clamped_relu2 have `limit`, and the others have none.
     """
 
     name: str

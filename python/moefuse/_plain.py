@@ -12,8 +12,8 @@ import torch
 from moefuse._activation import Activation
 
 ACT_FORMATS = ["bf16", "fp8_tensor", "fp8_token", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
-GATED = ["swiglu", "geglu", "geglu_tanh", "swiglu_step", "situ"]
-ACTIVATIONS = [*GATED, "relu2", "relu", "gelu", "silu", "identity"]
+GATED = ["swiglu", "geglu", "geglu_tanh", "swiglu_step", "situ", "powlu"]
+ACTIVATIONS = [*GATED, "relu2", "relu", "gelu", "silu", "identity", "clamped_relu2"]
 # The weight formats that a GPU rounds under fp8_token activations.
 ROUNDED_IN_FAST_MODE = ("nvfp4", "mxint4")
 
@@ -146,10 +146,13 @@ def activate(
     def gelu_tanh(v: torch.Tensor) -> torch.Tensor:
         return v * (1 + torch.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))) / 2
 
+    def fading_power(v: torch.Tensor) -> torch.Tensor:
+        return torch.where(v > 0, v ** (alpha / (v.sqrt() + 1)), v)
+
     name = activation.name
-    alpha = constant("alpha", 1.0)
+    alpha = constant("alpha", 2.5 if name == "powlu" else 1.0)
     beta = constant("beta", 1.0 if name == "situ" else 0.0)
-    limit = constant("limit", 7.0 if name == "swiglu_step" else math.inf)
+    limit = constant("limit", {"swiglu_step": 7.0, "clamped_relu2": 0.5}.get(name, math.inf))
     g, u = gate.clamp(max=limit), up.clamp(-limit, limit)
     formulas: dict[str, Callable[[], torch.Tensor]] = {
         "swiglu": lambda: g * torch.sigmoid(alpha * g) * (u + beta),
@@ -157,6 +160,8 @@ def activate(
         "geglu_tanh": lambda: gelu_tanh(gate) * up,
         "swiglu_step": lambda: (gate * gate.sigmoid()).clamp(max=limit) * u,
         "situ": lambda: alpha * torch.tanh(g / alpha) * g.sigmoid() * beta * torch.tanh(u / beta),
+        "powlu": lambda: (fading_power(gate) * gate.sigmoid()).clamp(max=limit) * u,
+        "clamped_relu2": lambda: (limit * torch.tanh(gate.relu() / limit)) ** 2,
         "relu2": lambda: gate.relu() ** 2,
         "relu": gate.relu,
         "gelu": lambda: gelu(gate),

@@ -14,7 +14,14 @@ from moefuse.fuzz._oracle import Arguments, logits_of, route
 
 _WITH_BIAS = ["softmax", "deepseek_v3", "sigmoid_renorm", "minimax2", "sigmoid", "sqrt_softplus"]
 _FIXED_SUM = ["renormalize", "renormalize_naive", "llama4", "topk"]
-METHODS = [*_WITH_BIAS, *_FIXED_SUM, "topk_sigmoid", "hash"]
+# Each takes some draws of its key, and the same options, which keeps every other seed's case.
+_KIN = {
+    "swiglu": "powlu",
+    "relu": "clamped_relu2",
+    "minimax2": "logit_bias_sigmoid_renorm",
+    "sigmoid": "logit_bias_sigmoid",
+}
+METHODS = [*_WITH_BIAS, *_FIXED_SUM, "topk_sigmoid", "hash", _KIN["minimax2"], _KIN["sigmoid"]]
 _FP32_RANGE = [torch.bfloat16, torch.float32]
 _FLOATS = [*_FP32_RANGE, torch.float16]
 _ACT_FORMATS = ["bf16"] * 4 + ACT_FORMATS
@@ -62,6 +69,15 @@ class _Dice:
     def pick(self, name: str, choices: list[Any]) -> Any:
         return self.note(name, self.source.choice(choices))
 
+    def pick_with_kin(self, name: str, choices: list[str]) -> tuple[str, random.Random]:
+        """Returns the choice that decides the options, and notes it or its kin. Also gives a source
+        for the kin's own choices."""
+        first = self.source.choice([each for each in choices if each not in _KIN.values()])
+        aside = random.Random(hash(self.source.getstate()[1]))
+        share = 0.5 / choices.count(first) ** 0.5
+        self.note(name, _KIN.get(first, first) if aside.random() < share else first)
+        return first, aside
+
     def chance(self, name: str, probability: float) -> bool:
         return self.note(name, self.source.random() < probability)
 
@@ -106,12 +122,16 @@ def _draw_shape(dice: _Dice) -> Arguments:
 
 
 def _draw_activation(dice: _Dice, experts: int) -> Arguments:
-    name = dice.pick("activation", ["swiglu"] * 3 + ACTIVATIONS)
+    name, aside = dice.pick_with_kin("activation", ["swiglu"] * 3 + ACTIVATIONS)
     ranges = {"alpha": (0.5, 4.0), "beta": (0.5, 2.0), "limit": (0.5, 8.0)}
     constants = {}
     for key in {"swiglu": ranges, "situ": ranges, "swiglu_step": ["limit"]}.get(name, []):
         if count := dice.pick(f"{key}_values", [0, 0, 1, experts]):
             constants[key] = [dice.source.uniform(*ranges[key]) for _ in range(count)]
+    if (name := dice.traits["activation"]) == "powlu":
+        constants.pop("beta", None)
+    elif name == "clamped_relu2" and aside.random() < 0.5:
+        constants["limit"] = [aside.uniform(*ranges["limit"])]
     options: Arguments = {"activation": mf.Activation(name, **constants)}
     if name in GATED:
         order = dice.pick("gate_up", ["gate_first", "up_first", "interleaved", "paired"])
@@ -171,7 +191,7 @@ def _vary_storage(dice: _Dice, arguments: Arguments, values: Random) -> None:
 
 
 def _draw_router(dice: _Dice, values: Random, experts: int, top_k: int) -> mf.Router:
-    method = dice.pick("method", METHODS)
+    method, _ = dice.pick_with_kin("method", METHODS)
     options: dict[str, Any] = {"scale": dice.pick("routed_scale", [None, 2.5, 0.37])}
     if method == "llama4":
         top_k = 1
@@ -187,7 +207,7 @@ def _draw_router(dice: _Dice, values: Random, experts: int, top_k: int) -> mf.Ro
     if method == "hash":
         dtype = dice.source.choice([torch.int32, torch.int64])
         options["table"] = values.integers(0, experts, 50, top_k, dtype=dtype)
-    return mf.Router(method, dice.note("top_k", top_k), **options)
+    return mf.Router(dice.traits["method"], dice.note("top_k", top_k), **options)
 
 
 def _draw_logits(

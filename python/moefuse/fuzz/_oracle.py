@@ -101,7 +101,8 @@ def route(
         scores = torch.nn.functional.softplus(logits).sqrt()
     else:
         scores = logits if method == "topk" else logits.sigmoid()
-    keys = scores if router.bias is None else scores + router.bias
+    keys = logits if method.startswith("logit_bias") else scores
+    keys = keys if router.bias is None else keys + router.bias
     close = torch.zeros_like(keys[..., 0], dtype=torch.bool)
     if router.n_group and router.topk_group:
         groups = keys.unflatten(-1, (router.n_group, -1))
@@ -113,7 +114,7 @@ def route(
     if router.table is not None:
         ids = router.table[input_ids].long()
     weights = scores.gather(-1, ids)
-    free = method in ("softmax", "llama4", "topk", "sigmoid", "topk_sigmoid")
+    free = method in ("softmax", "llama4", "topk", "sigmoid", "topk_sigmoid", "logit_bias_sigmoid")
     if not free if router.renormalize is None else router.renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
     return mf.Routes(ids.int(), (weights * (router.scale or 1)).float()), close | last_is_close
