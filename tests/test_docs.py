@@ -26,7 +26,7 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/lora.md", "docs/migration.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})

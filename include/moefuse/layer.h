@@ -21,6 +21,8 @@
 namespace moefuse {
 
 inline constexpr int kMaxTopK = 32;
+inline constexpr int kAdapterRankStep = 16;
+inline constexpr int kMaxAdapterRank = 128;
 
 // Each of these refuses an unknown name or value with a ValueError that lists the known ones.
 std::string_view name_of(ActivationKind activation);
@@ -112,6 +114,16 @@ struct LayerOptions {
   std::optional<SharedExpert> shared;
 };
 
+// LoRA adapters in BF16, aligned to 16. Adapter s adds w1_b[s, e] * w1_a[s, e] to expert e's W1,
+// and likewise to its W2. Each matrix has its own rank, a multiple of kAdapterRankStep up to
+// kMaxAdapterRank, and may be absent. Pad a lower rank with zeros, and fold any scale into B.
+struct Adapters {
+  TensorView w1_a;  // [adapters, stored experts, rank, H]
+  TensorView w1_b;  // [adapters, stored experts, N, rank], with rows in the order of `gate_up`.
+  TensorView w2_a;  // [adapters, stored experts, rank, I]
+  TensorView w2_b;  // [adapters, stored experts, H, rank]
+};
+
 // One call's tensors. Leading dimensions count as rows: x is [..., H].
 struct Call {
   QuantizedView x;  // BF16, FP16 or FP32 values, or what quantize_activations() made.
@@ -134,6 +146,11 @@ struct Call {
 
   TensorView router_input;   // [T, K] for the router's weight, in place of x.
   bool routed_only = false;  // Leaves the SharedExpert out.
+
+  // Each is optional, and needs MoE::set_adapters(). A SharedExpert has no slot in them.
+  TensorView adapter_ids;  // int32 [T]: each token's adapter, or -1. x must not be quantised.
+  TensorView w1_delta;     // BF16 [T, slots, N], added before the activation.
+  TensorView h_out;        // BF16 [T * slots, I]: takes the local pairs' h, not yet quantised.
 };
 
 // Rows that come grouped by expert, as low-latency all-to-all transports deliver them.
@@ -259,6 +276,12 @@ class MoE {
   [[nodiscard]] Weights shared_layout() const;
   void load_shared(const Weights& weights, Stream stream = nullptr);
   void unpack_shared(const Weights& out, Stream stream = nullptr) const;
+
+  // Later calls may name these adapters, whose tensors they read in place, so captured graphs
+  // follow what is copied into them. Adapters{} allows only w1_delta and h_out, and nullopt none of
+  // it. workspace_size() grows for calls that use them. No call may be running, and earlier graphs
+  // keep the earlier tensors. Whoever moves an expert's rows must move its adapters too.
+  void set_adapters(const std::optional<Adapters>& adapters);
 
   // The candidates for a call's first pass, the cost model's choice first.
   [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens,

@@ -1,6 +1,7 @@
 """A whole Mixture-of-Experts layer in one call, on every weight format."""
 
 from moefuse._activation import Activation
+from moefuse._adapters import Adapters
 from moefuse._call import ExpertOutputs
 from moefuse._devices import DeviceInfo, backends, built_with_cuda, devices
 from moefuse._layer import MoE, is_supported
@@ -20,6 +21,7 @@ __version__: str = _lib.library_version()
 
 __all__ = [
     "Activation",
+    "Adapters",
     "Block",
     "DeviceInfo",
     "ExpertOutputs",

@@ -45,6 +45,9 @@ Input = Tensor | QuantizedTensor
 Routing = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 NO_ROUTING: Routing = (None, None, None, None, None)
 _ROUTING_NAMES = ("routing", "input_ids", "routing", "routes.weights", "router_input")
+Adapting = tuple[Tensor | None, Tensor | None, Tensor | None]
+ADAPTING_NAMES = ("adapter_ids", "w1_delta", "h_out")
+NO_ADAPTING: Adapting = (None, None, None)
 
 
 class ExpertOutputs(NamedTuple):
@@ -80,6 +83,21 @@ def _check_token_shapes(x: Input, routing: Routing) -> None:
     shapes = _token_shapes(x, routing)
     if shapes.count(shapes[0]) < len(shapes) and len({s for s in shapes if len(s) > 1}) > 1:
         _refuse_token_shapes(x, routing)
+
+
+def _dense_adapting(x: Input, routing: Routing, adapting: Adapting) -> Adapting:
+    ids, delta, h_out = adapting
+    for name, part, tail in zip(ADAPTING_NAMES, adapting, (0, 2, 2), strict=True):
+        if part is not None and part.ndim - tail > 1:
+            tokens = part.shape[: part.ndim - tail]
+            if any(len(each) > 1 and each != tokens for each in _token_shapes(x, routing)):
+                raise ValueError(
+                    f"x has shape {list(x.shape)}, {name} {list(part.shape)}; their leading "
+                    "dimensions must be equal, and the routing's too, or flattened to one"
+                )
+    if h_out is not None:
+        count_write((h_out,))
+    return None if ids is None else ids.contiguous(), None if delta is None else dense(delta), h_out
 
 
 class Runner:
@@ -127,7 +145,7 @@ class Runner:
         try:
             # fmt: off
             _run(self.handle, out, None, x, None, None, None, None, None, None, None,
-                 self._routed_only)
+                 self._routed_only, None, None, None)
             # fmt: on
         except (RuntimeError, BufferError):
             check_readable(x=x)
@@ -135,13 +153,19 @@ class Runner:
         return out
 
     def call(
-        self, x: Input, routing: Routing, out: Any, workspace: Any, finalize: bool
+        self,
+        x: Input,
+        routing: Routing,
+        out: Any,
+        workspace: Any,
+        finalize: bool,
+        adapting: Adapting = NO_ADAPTING,
     ) -> Tensor | ExpertOutputs:
         parts = (x,) if type(x) is Tensor else tensors_of(x, "x")
-        if is_direct((*parts, *routing, out, workspace)):
-            result = self.run(x, routing, out, workspace, finalize)
+        if is_direct((*parts, *routing, out, workspace, *adapting)):
+            result = self.run(x, routing, out, workspace, finalize, _NO_PAIRS, adapting)
         else:
-            result = self._dispatch(x, routing, out, workspace, finalize)
+            result = self._dispatch(x, routing, out, workspace, finalize, adapting)
         if self.is_trainable and is_grad_enabled() and not is_recording():
             y = result if isinstance(result, Tensor) else result.outputs
             y.copy_(forbid_backward(y, TRAINABLE))
@@ -155,6 +179,7 @@ class Runner:
         workspace: Any = None,
         finalize: bool = True,
         pairs: tuple[Any, ...] = _NO_PAIRS,
+        adapting: Adapting = NO_ADAPTING,
     ) -> Any:
         """A decode step runs this once for each layer, so it is kept flat."""
         logits, input_ids, ids, weights, router_input = routing
@@ -162,6 +187,8 @@ class Runner:
         shape = x.shape
         if routing is not NO_ROUTING and (len(shape) > 2 or choices is None or choices.ndim > 2):
             _check_token_shapes(x, routing)
+        if adapting is not NO_ADAPTING:
+            adapting = _dense_adapting(x, routing, adapting)
         native_x: Any = x
         if not (
             isinstance(x, Tensor)
@@ -190,10 +217,11 @@ class Runner:
         try:
             # fmt: off
             _run(self.handle, out, workspace, native_x, logits, input_ids, ids, weights,
-                 router_input, *pairs, self._routed_only)
+                 router_input, *pairs, self._routed_only, *adapting)
             # fmt: on
         except (RuntimeError, BufferError):
             buffers = {"out": out, "workspace": workspace, "router_input": router_input}
+            buffers |= zip(ADAPTING_NAMES, adapting, strict=True)
             check_readable(x=x, routing=choices, weights=weights, input_ids=input_ids, **buffers)
             raise
         return out if finalize else ExpertOutputs(out, *pairs)
@@ -246,12 +274,19 @@ class Runner:
             self.run(empty_x, empty_routing, out, workspace, finalize)
 
     def _dispatch(
-        self, x: Input, routing: Routing, out: Any, workspace: Any, finalize: bool
+        self,
+        x: Input,
+        routing: Routing,
+        out: Any,
+        workspace: Any,
+        finalize: bool,
+        adapting: Adapting,
     ) -> Tensor | ExpertOutputs:
         require_type("workspace", workspace, Tensor, optional=True)
         layer = self.graph_id()
         logits, input_ids, ids, weights, router_input = routing
-        if isinstance(x, Tensor) and finalize and out is None and workspace is None:
+        is_plain = all(each is None for each in (out, workspace, *adapting))
+        if isinstance(x, Tensor) and finalize and is_plain:
             if logits is None and ids is None:
                 return _moe_block(layer, x, router_input, input_ids)
             if router_input is None and logits is None:
@@ -260,7 +295,7 @@ class Runner:
                 # `moe` would take other logits for packed routes.
                 return _moe(layer, x, logits, None, input_ids)
         out, pairs = self._results(x, ids, out, finalize)
-        _moe_into(layer, out, workspace, *pairs, *routing, *to_operands(x))
+        _moe_into(layer, out, workspace, *pairs, *routing, *adapting, *to_operands(x))
         return out if finalize else ExpertOutputs(out, *pairs)
 
 
@@ -300,7 +335,8 @@ def _run_moe_out(*arguments: Any) -> None:
 def _run_moe_into(layer: int, out: Tensor, workspace: Tensor | None, *rest: Any) -> None:
     finalize = rest[0] is None
     pairs = _NO_PAIRS if finalize else rest[:2]
-    runner_of(layer).run(from_operands(*rest[7:]), rest[2:7], out, workspace, finalize, pairs)
+    x = from_operands(*rest[10:])
+    runner_of(layer).run(x, rest[2:7], out, workspace, finalize, pairs, rest[7:10])
 
 
 _moe = define_op(
@@ -324,8 +360,9 @@ define_op(
 _moe_into = define_op(
     "_moe_into(int layer, Tensor(a!) out, Tensor(b!)? workspace, Tensor(c!)? pair_weights, "
     "Tensor(d!)? pair_rows, Tensor? logits, Tensor? input_ids, Tensor? ids, Tensor? weights, "
-    f"Tensor? router_input, {OPERANDS}) -> ()",
+    "Tensor? router_input, Tensor? adapter_ids, Tensor? w1_delta, Tensor(e!)? h_out, "
+    f"{OPERANDS}) -> ()",
     _run_moe_into,
     lambda *arguments: None,
-    written=(1, 3),
+    written=(1, 3, 12),
 )

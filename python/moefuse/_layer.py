@@ -10,9 +10,10 @@ import torch
 from moefuse import _expert_rows as rows
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
+from moefuse._adapters import Adapters, AdapterStore, LowRank
 from moefuse._arguments import as_int, as_int_or_none, require_type
 from moefuse._batched import call_batched
-from moefuse._call import NO_ROUTING, ExpertOutputs, Routing, Runner
+from moefuse._call import ADAPTING_NAMES, NO_ADAPTING, NO_ROUTING, ExpertOutputs, Routing, Runner
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import follow_torch_threads, from_device, lib, to_device
 from moefuse._ops import refuse_recording
@@ -106,6 +107,7 @@ class MoE:
         self._info = dict(lib.layer_info(self._handle))
         self._device = device
         self._runner = Runner(self._handle, device, self._info, router.top_k if router else 0)
+        self._adapters = AdapterStore(self._handle, device, self._info)
         beside = [router.weight, router.logit_bias] if router else []
         beside += [shared.gate_weight] if shared else []
         self._trains_beside = any(each is not None and each.requires_grad for each in beside) or (
@@ -189,6 +191,9 @@ class MoE:
         finalize: Literal[True] = True,
         input_ids: torch.Tensor | None = None,
         router_input: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
+        w1_delta: torch.Tensor | None = None,
+        h_out: torch.Tensor | None = None,
     ) -> torch.Tensor: ...
 
     @overload
@@ -202,6 +207,9 @@ class MoE:
         finalize: Literal[False],
         input_ids: torch.Tensor | None = None,
         router_input: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
+        w1_delta: torch.Tensor | None = None,
+        h_out: torch.Tensor | None = None,
     ) -> ExpertOutputs: ...
 
     def __call__(
@@ -214,17 +222,26 @@ class MoE:
         finalize: bool = True,
         input_ids: torch.Tensor | None = None,
         router_input: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
+        w1_delta: torch.Tensor | None = None,
+        h_out: torch.Tensor | None = None,
     ) -> torch.Tensor | ExpertOutputs:
         """Runs x [..., H] through the layer, on torch's current stream.
 
         `routing` is logits [..., E] for the layer's router, or Routes. Without it the router's
         weight gives the logits, from `router_input` or else from x. Hash routing adds `input_ids`.
         The result has x's shape and dtype, which is BF16 for quantised x. With `out`, `workspace`
-        and contiguous inputs, nothing is allocated.
+        and contiguous inputs, nothing is allocated. The last three need `reserve_adapters`.
         """
+        adapting = NO_ADAPTING
+        is_adapted = adapter_ids is not None or w1_delta is not None or h_out is not None
+        if is_adapted:
+            adapting = (adapter_ids, w1_delta, h_out)
+            for name, part in zip(ADAPTING_NAMES, adapting, strict=True):
+                require_type(name, part, torch.Tensor, optional=True)
         parts: Routing
         if routing is None:
-            is_plain = input_ids is None and router_input is None
+            is_plain = input_ids is None and router_input is None and not is_adapted
             if is_plain and out is None and workspace is None and finalize is True:
                 return self._runner.call_block(x)
             parts = NO_ROUTING if is_plain else (None, input_ids, None, None, router_input)
@@ -238,7 +255,7 @@ class MoE:
             require_type("input_ids", input_ids, torch.Tensor, optional=True)
             require_type("router_input", router_input, torch.Tensor, optional=True)
             require_type("finalize", finalize, bool)
-        return self._runner.call(x, parts, out, workspace, finalize)
+        return self._runner.call(x, parts, out, workspace, finalize, adapting)
 
     def batched(
         self,
@@ -315,6 +332,38 @@ class MoE:
     def _note_gradients(self, *weights: Any) -> None:
         self._runner.is_trainable = self._trains_beside or convert.require_grad(*weights)
 
+    @property
+    def adapters(self) -> Adapters | None:
+        """What `reserve_adapters` made, to read or to change in place."""
+        return self._adapters.tensors
+
+    def reserve_adapters(self, count: int, rank: int | Sequence[int]) -> None:
+        """Makes room for at least `count` LoRA adapters of `rank`, or a pair for W1 and W2.
+
+        New ones are zero, and loaded ones stay. If the room grows, `adapters` are new tensors, so
+        capture graphs again. Even (0, 0) lets calls take `w1_delta` and `h_out`.
+        """
+        refuse_recording("reserve_adapters")
+        self._adapters.reserve(count, rank)
+
+    def release_adapters(self) -> None:
+        """Undoes `reserve_adapters`. Graphs that use adapters must not be replayed."""
+        refuse_recording("release_adapters")
+        self._adapters.release()
+
+    def load_adapter(
+        self, index: int, w1: LowRank | None = None, w2: LowRank | None = None, scale: float = 1.0
+    ) -> None:
+        """Replaces an adapter, on torch's current stream. Captured graphs follow.
+
+        `w1` and `w2` are each (A [stored experts, rank, K], B [stored experts, N, rank]), which
+        adds `scale * B @ A` to that matrix [N, K], or None, which adds nothing.
+        """
+        refuse_recording("load_adapter")
+        self._adapters.load(index, w1, w2, scale)
+        self._trains_beside |= any(each.requires_grad for each in (*(w1 or ()), *(w2 or ())))
+        self._runner.is_trainable |= self._trains_beside
+
     def expert_tensors(self) -> dict[str, torch.Tensor]:
         """uint8 [experts, bytes] tensors whose row e is all that the layer knows of expert e.
 
@@ -323,7 +372,7 @@ class MoE:
         return {
             str(name): rows.as_rows(self._pinned[name]) if own is None else torch.from_dlpack(own)
             for name, own in sorted(lib.layer_expert_tensors(self._handle).items())
-        }
+        } | self._adapters.rows()
 
     @property
     def expert_map(self) -> torch.Tensor | None:
@@ -338,6 +387,10 @@ class MoE:
         """
         refuse_recording("bind")
         native = rows.rows_to_native(tensors)
+        for name, own in self._adapters.rows().items():
+            given = native.pop(name, own)
+            if given.data_ptr() != own.data_ptr():
+                raise NotImplementedError(f"{name} is part of `adapters`, which bind cannot move")
         lib.layer_bind(self._handle, native)
         self._pinned |= native
 

@@ -41,6 +41,12 @@ class AdaptiveBackend final : public Backend {
     return std::max(small_->workspace_size(tokens, top_k), large_->workspace_size(tokens, top_k));
   }
 
+  [[nodiscard]] std::size_t adapter_workspace_size(int tokens, int top_k,
+                                                   const AdapterJob& job) const override {
+    return std::max(small_->adapter_workspace_size(tokens, top_k, job),
+                    large_->adapter_workspace_size(tokens, top_k, job));
+  }
+
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
     return backend_for(shape).tactics(shape);
   }

@@ -103,12 +103,17 @@ void layer_load_weights(ffi::AnyView anchor, Handle layer, const Record& weights
   layer_of(layer).load_weights(to_weights(weights), stream_of(anchor));
 }
 
+std::int64_t w1_rows(const Weights& layout) {
+  return layout.w1.data.shape[1] * (layout.w1_up.data.present() ? 2 : 1);
+}
+
 Record layer_info(Handle handle) {
   const MoE& layer = layer_of(handle);
   const LayerInfo& info = layer.info();
   return {{"backend", info.backend},
           {"hidden", info.hidden},
           {"intermediate", info.intermediate},
+          {"w1_rows", w1_rows(layer.expert_layout())},
           {"num_experts", info.num_experts},
           {"local_experts", info.local_experts},
           {"shared_experts", info.shared_experts},
@@ -135,7 +140,8 @@ std::size_t workspace_size_of(const MoE& layer, const Call& call) {
 void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                ffi::AnyView logits, ffi::AnyView input_ids, ffi::AnyView ids, ffi::AnyView weights,
                ffi::AnyView router_input, ffi::AnyView pair_weights, ffi::AnyView pair_rows,
-               bool routed_only) {
+               bool routed_only, ffi::AnyView adapter_ids, ffi::AnyView w1_delta,
+               ffi::AnyView h_out) {
   const MoE& layer = layer_of(handle);
   Call call{.x = to_quantized(x, "x"),
             .logits = to_rows(logits, "logits"),
@@ -147,7 +153,10 @@ void layer_run(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::Any
             .pair_weights = to_view(pair_weights, "pair_weights"),
             .pair_rows = to_view(pair_rows, "pair_rows"),
             .router_input = to_rows(router_input, "router_input"),
-            .routed_only = routed_only};
+            .routed_only = routed_only,
+            .adapter_ids = to_view(adapter_ids, "adapter_ids"),
+            .w1_delta = to_view(w1_delta, "w1_delta"),
+            .h_out = to_view(h_out, "h_out")};
   ffi::Tensor scratch;
   if (workspace == nullptr) {
     scratch = torch_bytes(workspace_size_of(layer, call), layer.info().device);
@@ -172,6 +181,16 @@ void layer_run_batched(Handle handle, ffi::AnyView out, ffi::AnyView workspace, 
   }
   layer.run_batched(call);
 }
+
+ffi::Array<int> adapter_ranks() { return {kAdapterRankStep, kMaxAdapterRank}; }
+
+void layer_set_adapters(Handle layer, ffi::AnyView w1_a, ffi::AnyView w1_b, ffi::AnyView w2_a,
+                        ffi::AnyView w2_b) {
+  layer_of(layer).set_adapters(Adapters{to_view(w1_a, "w1_a"), to_view(w1_b, "w1_b"),
+                                        to_view(w2_a, "w2_a"), to_view(w2_b, "w2_b")});
+}
+
+void layer_release_adapters(Handle layer) { layer_of(layer).set_adapters(std::nullopt); }
 
 std::int64_t layer_workspace_size(Handle layer, std::int64_t tokens, ffi::AnyView top_k) {
   return static_cast<std::int64_t>(layer_of(layer).workspace_size(tokens, to_optional<int>(top_k)));
@@ -238,6 +257,9 @@ MOEFUSE_EXPORT(layer_load_weights)
 MOEFUSE_EXPORT(layer_info)
 MOEFUSE_EXPORT(layer_run)
 MOEFUSE_EXPORT(layer_run_batched)
+MOEFUSE_EXPORT(adapter_ranks)
+MOEFUSE_EXPORT(layer_set_adapters)
+MOEFUSE_EXPORT(layer_release_adapters)
 MOEFUSE_EXPORT(layer_workspace_size)
 MOEFUSE_EXPORT(layer_plan)
 MOEFUSE_EXPORT(layer_tactics)

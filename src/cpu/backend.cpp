@@ -136,6 +136,7 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
+    if (pass.adapters.present()) throw UnsupportedError("this CPU back end has no adapters");
     run_preludes(pass);
     Arena arena(pass.workspace);
     Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);

@@ -15,6 +15,7 @@
 #include "cuda/runtime/side_stream.h"
 #include "cuda/weights/pack.h"
 #include "cuda/weights/weights.h"
+#include "moefuse/error.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -120,6 +121,7 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
+    if (pass.adapters.present()) throw UnsupportedError("the GPU back end has no adapters");
     const DeviceGuard guard(spec_.device.index);
     Chain chain = chain_of(pass, chained_);
     if (pass.shared.backend == nullptr) return run_chain(chain, {});

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "cuda/routing/list_pairs.h"
+#include "layer/adapters.h"
 #include "layer/matrices.h"
 #include "layer/routing.h"
 
@@ -20,12 +21,6 @@ void check_rows(std::string_view name, const TensorView& tensor, std::int64_t ro
   if (tensor.rank > 0 && row_count(tensor) == rows && last_dimension(tensor) == columns) return;
   throw ValueError(message(name, " has shape ", shape_text(shape_of(tensor)), "; it must be [",
                            rows, ", ", columns, "]"));
-}
-
-void check_count(std::string_view name, const TensorView& tensor, std::int64_t count) {
-  if (element_count(tensor) == count) return;
-  throw ValueError(
-      message(name, " has ", element_count(tensor), " elements; it must have ", count));
 }
 
 // Returns top_k.
@@ -207,7 +202,7 @@ void check_host_range(std::string_view name, const TensorView& values, int shift
 }
 
 void check_workspace(const LayerState& layer, const Call& call, int tokens, int top_k) {
-  const std::size_t needed = layer.planner->workspace_size(tokens, top_k);
+  const std::size_t needed = layer.planner->workspace_size(tokens, top_k, uses_adapters(call));
   if (needed == 0 && !call.workspace.present()) return;
   check_tensor("workspace", call.workspace, layer.spec.device, {DType::kUInt8});
   if (byte_count(call.workspace) >= needed) return;
@@ -220,11 +215,14 @@ void check_no_overlap(const Call& call) {
     std::string_view name;
     const TensorView& tensor;
   };
-  constexpr std::size_t kWritten = 4;  // These come first.
-  const std::array<Named, 12> tensors = {{{"out", call.out},
+  constexpr std::size_t kWritten = 5;  // These come first.
+  const std::array<Named, 15> tensors = {{{"out", call.out},
                                           {"workspace", call.workspace},
                                           {"pair_weights", call.pair_weights},
                                           {"pair_rows", call.pair_rows},
+                                          {"h_out", call.h_out},
+                                          {"adapter_ids", call.adapter_ids},
+                                          {"w1_delta", call.w1_delta},
                                           {"x", call.x.data},
                                           {"x.scale", call.x.scale},
                                           {"x.tensor_scale", call.x.tensor_scale},
@@ -282,6 +280,7 @@ void MoE::run(const Call& call) const {
   if (shared != nullptr) shared->check_input(call.x);
   const int all_slots = slots + (shared == nullptr ? 0 : 1);
   check_outputs(layer, call, tokens, all_slots);
+  if (uses_adapters(call)) check_adapter_call(layer, call, tokens, slots);
   check_workspace(layer, call, tokens, top_k);
   check_no_overlap(call);
   if (layer.expert_map != nullptr) {
@@ -305,6 +304,7 @@ void MoE::run(const Call& call) const {
           finalize ? workspace.shared_rows
                    : element_at<std::uint16_t>(call.out, first_shared_row * spec.hidden));
     }
+    if (uses_adapters(call)) pass.adapters = adapter_job(layer, call, first, slots);
     layer.backend.run(pass);
     if (finalize) continue;
     write_pairs({.routes = pass.routes,

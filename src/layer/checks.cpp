@@ -101,6 +101,12 @@ void check_shape(std::string_view name, const TensorView& tensor,
                            shape_text(expected)));
 }
 
+void check_count(std::string_view name, const TensorView& tensor, std::int64_t count) {
+  if (element_count(tensor) == count) return;
+  throw ValueError(
+      message(name, " has ", element_count(tensor), " elements; it must have ", count));
+}
+
 void check_aligned(std::string_view name, const TensorView& tensor, std::size_t bytes) {
   const std::size_t excess = address_of(tensor) % bytes;
   if (excess == 0 || element_count(tensor) == 0) return;

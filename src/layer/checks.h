@@ -50,6 +50,8 @@ inline void check_shape(std::string_view name, const TensorView& tensor,
   check_shape(name, tensor, std::span(expected.begin(), expected.size()));
 }
 
+void check_count(std::string_view name, const TensorView& tensor, std::int64_t count);
+
 void check_aligned(std::string_view name, const TensorView& tensor, std::size_t bytes);
 
 // Refuses two tensors that share memory. Either may be absent.

@@ -51,15 +51,20 @@ Planner::Planner(const Backend& backend, const LayerOptions& options, const Extr
       extras_(extras),
       has_router_(options.router.has_value()),
       shared_experts_(options.shared_experts),
-      chunk_table_(options.chunk_table) {
+      chunk_table_(options.chunk_table),
+      given_slice_(options.slice_tokens) {
   check_chunk_table(chunk_table_);
-  const std::optional<int> slice = options.slice_tokens;
-  if (slice && *slice < 0) {
+  if (given_slice_ && *given_slice_ < 0) {
     throw ValueError(
-        message("slice_tokens is ", *slice, "; it must be positive, or 0 for one pass"));
+        message("slice_tokens is ", *given_slice_, "; it must be positive, or 0 for one pass"));
   }
+  set_adapters(std::nullopt);
+}
+
+void Planner::set_adapters(const std::optional<AdapterJob>& job) {
+  adapters_ = job;
   for (int top_k = 1; top_k <= kMaxTopK; ++top_k) {
-    slice_tokens_[top_k] = slice ? *slice : default_slice(top_k);
+    slice_tokens_[top_k] = given_slice_ ? *given_slice_ : default_slice(top_k);
     if (slice_tokens_[top_k] == 0) slice_tokens_[top_k] = kIntMax;
   }
 }
@@ -79,16 +84,17 @@ WorkspaceLayout Planner::cut(Arena& arena, int tokens, int top_k) const {
   return layout;
 }
 
-std::size_t Planner::pass_bytes(int tokens, int top_k) const {
+std::size_t Planner::pass_bytes(int tokens, int top_k, bool adapted) const {
   Arena arena;
   cut(arena, tokens, top_k);
-  return kAlignment + arena.size() + backend_.workspace_size(tokens, top_k);
+  return kAlignment + arena.size() + backend_.workspace_size(tokens, top_k) +
+         (adapted && adapters_ ? backend_.adapter_workspace_size(tokens, top_k, *adapters_) : 0);
 }
 
 int Planner::default_slice(int top_k) const {
   int tokens = 0;
   for (int step = kLongestDefaultSlice; step > 0 && tokens < kLongestDefaultSlice; step /= 2) {
-    if (pass_bytes(tokens + step, top_k) < kDefaultWorkspaceLimit) tokens += step;
+    if (pass_bytes(tokens + step, top_k, true) < kDefaultWorkspaceLimit) tokens += step;
   }
   constexpr int kRound = 256;
   return tokens > kRound ? tokens / kRound * kRound : std::max(tokens, 1);
@@ -114,13 +120,13 @@ PassShape Planner::first_pass(std::int64_t tokens, int top_k) const {
   return shape;
 }
 
-std::size_t Planner::workspace_size(std::int64_t max_tokens, int top_k) const {
+std::size_t Planner::workspace_size(std::int64_t max_tokens, int top_k, bool adapted) const {
   const int tokens = first_pass(max_tokens, top_k).tokens;
   if (tokens == 0) return 0;
-  std::size_t bytes = pass_bytes(tokens, top_k);
+  std::size_t bytes = pass_bytes(tokens, top_k, adapted);
   // Calls with fewer slots have longer default slices, which can need slightly more.
   for (int fewer = 1; tokens < max_tokens && fewer < top_k; ++fewer) {
-    bytes = std::max(bytes, pass_bytes(first_pass(max_tokens, fewer).tokens, fewer));
+    bytes = std::max(bytes, pass_bytes(first_pass(max_tokens, fewer).tokens, fewer, adapted));
   }
   return bytes;
 }

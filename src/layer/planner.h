@@ -46,7 +46,13 @@ class Planner {
   // The first pass of a call. Later passes are alike, but for a shorter last one.
   [[nodiscard]] PassShape first_pass(std::int64_t tokens, int top_k) const;
 
-  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens, int top_k) const;
+  // Without `adapted`, it serves only the calls that use no adapters.
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens, int top_k,
+                                           bool adapted = true) const;
+
+  // The job has no call's tensors. Shortens the default passes to make room. Not thread-safe.
+  void set_adapters(const std::optional<AdapterJob>& job);
+  [[nodiscard]] const std::optional<AdapterJob>& adapters() const { return adapters_; }
 
   // `workspace` has workspace_size() bytes, at any alignment.
   [[nodiscard]] WorkspaceLayout lay_out(void* workspace, const PassShape& first) const;
@@ -69,7 +75,7 @@ class Planner {
   };
 
   WorkspaceLayout cut(Arena& arena, int tokens, int top_k) const;
-  [[nodiscard]] std::size_t pass_bytes(int tokens, int top_k) const;
+  [[nodiscard]] std::size_t pass_bytes(int tokens, int top_k, bool adapted) const;
   [[nodiscard]] int default_slice(int top_k) const;
 
   const Backend& backend_;
@@ -77,6 +83,8 @@ class Planner {
   bool has_router_;
   int shared_experts_;
   std::vector<ChunkEntry> chunk_table_;
+  std::optional<int> given_slice_;
+  std::optional<AdapterJob> adapters_;
   std::array<int, kMaxTopK + 1> slice_tokens_{};  // By top_k.
 
   mutable std::shared_mutex mutex_;  // Guards the two below.

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "backend/arena.h"
+#include "backend/host_adapters.h"
 #include "backend/host_routing.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
@@ -34,9 +35,10 @@ struct Rows {
 
 struct Scratch {
   PairsByExpert sorted;
-  Rows x;  // By token.
-  Rows h;  // By pair.
-  Rows y;  // By pair.
+  Rows x;      // By token.
+  Rows h;      // By pair.
+  Rows y;      // By pair.
+  Rows terms;  // By pair: what adapters add to GEMM1, if the pass has any.
 };
 
 double dot(std::span<const float> left, std::span<const float> right) {
@@ -129,8 +131,15 @@ class ReferenceBackend final : public Backend {
 
   [[nodiscard]] std::size_t workspace_size(int tokens, int top_k) const override {
     Arena arena;
-    cut(arena, tokens, top_k);
+    cut(arena, tokens, top_k, false);
     return arena.size();
+  }
+
+  [[nodiscard]] std::size_t adapter_workspace_size(int tokens, int top_k,
+                                                   const AdapterJob& /*job*/) const override {
+    Arena arena;
+    cut(arena, tokens, top_k, true);
+    return arena.size() - workspace_size(tokens, top_k);
   }
 
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
@@ -145,10 +154,12 @@ class ReferenceBackend final : public Backend {
   void run(const Pass& pass) const override {
     run_preludes(pass);
     Arena arena(pass.workspace);
-    const Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
+    const Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k, pass.adapters.present());
     scratch.sorted.sort(pass.routes, pass.x.rows);
+    if (pass.adapters.present()) adapt_up(pass, scratch);
     read_input(pass, scratch);
     project_up(pass, scratch);
+    if (pass.adapters.present()) adapt_down(pass, scratch);
     parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
       quantize(scratch.h[scratch.sorted.pairs[position]], h_scale_);
     });
@@ -164,15 +175,17 @@ class ReferenceBackend final : public Backend {
   }
 
  private:
-  Scratch cut(Arena& arena, std::size_t tokens, int top_k) const {
+  Scratch cut(Arena& arena, std::size_t tokens, int top_k, bool adapted) const {
     const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
     const auto rows = [&](std::size_t count, std::size_t columns) {
       return Rows{arena.take_span<float>(count * columns), columns};
     };
-    return {{arena.take_span<int>(spec_.stored_experts() + 1), arena.take_span<int>(pairs)},
-            rows(tokens, spec_.hidden),
-            rows(pairs, spec_.intermediate),
-            rows(pairs, spec_.hidden)};
+    return {
+        {arena.take_span<int>(spec_.stored_experts() + 1), arena.take_span<int>(pairs)},
+        rows(tokens, spec_.hidden),
+        rows(pairs, spec_.intermediate),
+        rows(pairs, spec_.hidden),
+        rows(adapted ? pairs : 0, (is_gated(spec_.activation) ? 2UL : 1UL) * spec_.intermediate)};
   }
 
   void quantize(std::span<float> row, float static_scale) const {
@@ -189,9 +202,29 @@ class ReferenceBackend final : public Backend {
     });
   }
 
+  void adapt_up(const Pass& pass, const Scratch& scratch) const {
+    parallel_for(pass.x.rows, [&](std::int64_t token) {
+      read_values(pass.x, 0, static_cast<int>(token), 0, scratch.x[token]);
+      quantize_in_place(scratch.x[token], ActFormat::kBf16, 1.0F);
+    });
+    parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
+      const int pair = scratch.sorted.pairs[position];
+      w1_terms(spec_, pass, pair, scratch.x[pair / pass.routes.slots()], scratch.terms[pair]);
+    });
+  }
+
+  // Leaves its terms in y.
+  void adapt_down(const Pass& pass, const Scratch& scratch) const {
+    parallel_for(scratch.sorted.starts.back(), [&](std::int64_t position) {
+      const int pair = scratch.sorted.pairs[position];
+      quantize_in_place(scratch.h[pair], ActFormat::kBf16, 1.0F);
+      w2_terms(spec_, pass, pair, scratch.h[pair], scratch.y[pair]);
+    });
+  }
+
   void project_up(const Pass& pass, const Scratch& scratch) const {
     const int slots = pass.routes.slots();
-    const auto project = [&](const Projection& projection, int expert, int row,
+    const auto project = [&](const Projection& projection, int expert, int row, int term,
                              std::span<const int> pairs) {
       Sums sums = multiply(projection.weights, expert, row, pairs, scratch.x, slots, in_fp32_);
       for (std::size_t i = 0; i < pairs.size(); ++i) {
@@ -199,15 +232,18 @@ class ReferenceBackend final : public Backend {
           sums[i] *= pass.routes.weight(pairs[i] / slots, pairs[i] % slots);
         }
         sums[i] += bias_of(projection, expert, row);
+        if (pass.adapters.present()) sums[i] += scratch.terms[pairs[i]][term];
       }
       return sums;
     };
     for_each_weight_row(
         scratch.sorted, spec_.intermediate, pass.tactic,
         [&](int expert, int row, std::span<const int> pairs) {
-          const Sums gate = project(weights_.gate, expert, row, pairs);
-          const Sums up =
-              is_gated(spec_.activation) ? project(weights_.up, expert, row, pairs) : Sums{};
+          const W1Rows terms = w1_rows(pass.adapters.gate_up, spec_.intermediate, row);
+          const Sums gate = project(weights_.gate, expert, row, terms.gate, pairs);
+          const Sums up = is_gated(spec_.activation)
+                              ? project(weights_.up, expert, row, terms.up, pairs)
+                              : Sums{};
           with_activation(spec_.activation, [&](auto kind) {
             for (std::size_t i = 0; i < pairs.size(); ++i) {
               scratch.h[pairs[i]][row] =
@@ -218,15 +254,17 @@ class ReferenceBackend final : public Backend {
   }
 
   void project_down(const Pass& pass, const Scratch& scratch) const {
-    for_each_weight_row(scratch.sorted, spec_.hidden, pass.tactic,
-                        [&](int expert, int row, std::span<const int> pairs) {
-                          const Sums sums = multiply(weights_.down.weights, expert, row, pairs,
-                                                     scratch.h, 1, in_fp32_);
-                          const double bias = bias_of(weights_.down, expert, row);
-                          for (std::size_t i = 0; i < pairs.size(); ++i) {
-                            scratch.y[pairs[i]][row] = static_cast<float>(sums[i] + bias);
-                          }
-                        });
+    for_each_weight_row(
+        scratch.sorted, spec_.hidden, pass.tactic,
+        [&](int expert, int row, std::span<const int> pairs) {
+          const Sums sums =
+              multiply(weights_.down.weights, expert, row, pairs, scratch.h, 1, in_fp32_);
+          const double bias = bias_of(weights_.down, expert, row);
+          for (std::size_t i = 0; i < pairs.size(); ++i) {
+            float& y = scratch.y[pairs[i]][row];
+            y = static_cast<float>(pass.adapters.present() ? sums[i] + bias + y : sums[i] + bias);
+          }
+        });
   }
 
   void combine(const Pass& pass, const Scratch& scratch, std::int64_t token) const {

@@ -53,6 +53,27 @@ class Layer : public testing::Test {
   LayerOptions options;
 };
 
+TEST_F(Layer, BorrowsAdaptersOfOneMatrixAndRefusesBadOnes) {
+  MoE layer(weights, options);
+  const TensorView factor{eye.data(), DType::kBFloat16, {}, 4, {1, 1, kSize, kSize}};
+  layer.set_adapters(Adapters{.w2_a = factor, .w2_b = factor});  // Doubles W2.
+  const auto refuses = [&](const Adapters& adapters, const char* text) {
+    EXPECT_THAT([&] { layer.set_adapters(adapters); }, ThrowsMessage<ValueError>(HasSubstr(text)));
+  };
+  TensorView a = factor;
+  TensorView b = factor;
+  a.shape[2] = b.shape[3] = 8;
+  refuses({.w1_a = factor}, "adapters.w1_b is missing");
+  refuses({.w1_a = a, .w1_b = factor}, "expected [1, 1, 16, 16]");
+  refuses({.w1_a = a, .w1_b = b}, "rank 8; it must be a multiple of 16");
+
+  std::ranges::fill(halves, 0.25F);
+  Call call = call_for(layer);
+  call.adapter_ids = {ids.data(), DType::kInt32, {}, 1, {kTokens}};
+  layer.run(call);
+  expect_result();
+}
+
 TEST_F(Layer, RunsInSlicesOnEveryBackEndAndAfterAMove) {
   options.slice_tokens = 2;
   for (const std::string& backend : backends({})) {

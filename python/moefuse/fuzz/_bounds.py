@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 import moefuse as mf
+from moefuse.fuzz._adapters import Lora
 from moefuse.fuzz._oracle import Arguments
 from moefuse.fuzz._reference import Pairs
 
@@ -55,15 +56,17 @@ class Bounds:
         routes: mf.Routes,
         on_gpu: bool | None = None,
         only: torch.Tensor | None = None,
+        lora: Lora | None = None,
     ) -> None:
         x = x.flatten(0, -2)
-        pairs = Pairs(arguments, x, routes, x.is_cuda if on_gpu is None else on_gpu, only)
+        pairs = Pairs(arguments, x, routes, x.is_cuda if on_gpu is None else on_gpu, only, lora)
 
         def by_token(values: torch.Tensor) -> torch.Tensor:
             sums = values.new_zeros(len(values), len(x), values.shape[2])
             return sums.index_add_(1, pairs.tokens, values)
 
         self._layers = [pairs]
+        self._tokens = len(x)
         self._answers = by_token(pairs.terms)
         # Slots can cancel each other, but their rounding errors do not.
         self._term_squares = by_token(pairs.terms.norm(dim=-1, keepdim=True) ** 2)[..., 0]
@@ -78,13 +81,14 @@ class Bounds:
         x: torch.Tensor,
         routes: mf.Routes,
         on_gpu: bool | None = None,
+        lora: Lora | None = None,
     ) -> "Bounds":
         """For an adaptive layer, each of whose passes has the format that `plan` gives it."""
         formats = [each.act_format for each in plan.passes for _ in range(each.tokens)]
         parts = []
         for format in dict.fromkeys(formats):
             only = torch.tensor([each == format for each in formats], device=x.device)
-            parts.append(cls(arguments | {"act_format": format}, x, routes, on_gpu, only))
+            parts.append(cls(arguments | {"act_format": format}, x, routes, on_gpu, only, lora))
         return sum(parts[1:], parts[0])
 
     def __add__(self, other: "Bounds") -> "Bounds":
@@ -130,6 +134,19 @@ class Bounds:
         limits = TOLERANCE * torch.maximum(norms, sizes[:, None] / norms.shape[1] ** 0.5)
         votes = _votes(torch.linalg.vecdot(error, answer) / norms, limits)
         yield f"{_POLLED_COLUMNS}-column block", votes.sum(0), (norms > 0).sum(0)
+
+    def h_mismatch(self, got: torch.Tensor) -> str | None:
+        """What is wrong with a call's `h_out`, all of whose bytes were 0xFF before, or None."""
+        got = got.view(self._tokens, -1, got.shape[-1])
+        is_written = (got.view(torch.uint8) != 255).any(-1)
+        for pairs in self._layers:
+            distance = (got[pairs.tokens, pairs.slots] - pairs.h).norm(dim=-1)
+            underflow = torch.finfo(got.dtype).tiny * got.shape[-1] ** 0.5
+            allowed = TOLERANCE * pairs.h.norm(dim=-1) + pairs.h_doubt.norm(dim=-1) + underflow
+            if wrong := int((~(distance <= allowed)).sum()):
+                return f"{wrong} of {len(distance)} rows of h are wrong"
+            is_written[pairs.tokens, pairs.slots] = False
+        return "h was written for a slot without a local expert" if is_written.any() else None
 
     def mismatch(self, got: torch.Tensor) -> str | None:
         """What is wrong, or None."""

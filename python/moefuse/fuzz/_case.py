@@ -9,6 +9,7 @@ import torch
 
 import moefuse as mf
 from moefuse._plain import ACT_FORMATS, ACTIVATIONS, GATED
+from moefuse.fuzz._adapters import Lora, random_adapters, w1_rows
 from moefuse.fuzz._layers import FORMATS, INT4_FORMATS, Random, group_of, random_arguments
 from moefuse.fuzz._oracle import Arguments, logits_of, route
 
@@ -33,6 +34,7 @@ _BLOCK_STREAM = 1995
 _MOST_WEIGHTS = 400_000  # In w2.
 _MOST_PRODUCTS = 20_000_000  # In the second GEMM.
 _MOST_VALUES = 100_000  # In the rows that either GEMM reads.
+_MOST_ADAPTER_VALUES = 2_000_000
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Case:
     router_input: torch.Tensor | None = None
     shared: Arguments | None = None
     gate_weight: torch.Tensor | None = None
+    lora: Lora | None = None
 
 
 @dataclass
@@ -324,6 +327,33 @@ def _make_adaptive(dice: _Dice, case: Case) -> None:
             ]
 
 
+def _add_lora(dice: _Dice, values: Random, case: Case, gains: tuple[float, float]) -> None:
+    """Adapters, a delta or h_out: at least one of them."""
+    experts, hidden, intermediate = case.arguments["w2"].shape
+    (tokens, top_k), rows = case.routes.ids.shape, w1_rows(case.arguments)
+    lora = case.lora = Lora([])
+    if dice.chance("adapters", 0 if dice.traits["quantized_x"] else 0.85):
+        room = _MOST_ADAPTER_VALUES / experts / (2 * hidden + intermediate + rows)
+        count = dice.up_to(min(9, room / 16))
+        most = max(1, min(128, int(room / count)))
+        targets = dice.pick("adapted", ["both", "both", "both", "w1", "w2"])
+
+        def rank() -> int:
+            return dice.source.choice([dice.up_to(most), dice.up_to(most), most])
+
+        ranks = [(rank() * (targets != "w2"), rank() * (targets != "w1")) for _ in range(count)]
+        lora.adapters = random_adapters(case.arguments, dice.note("ranks", ranks), values, gains)
+        ids = values.integers(0, count, tokens, dtype=torch.int32)
+        if dice.chance("adapter_runs", 0.3):  # As a server's requests lie.
+            ids = ids.sort().values
+        unadapted = dice.pick("unadapted", [0, 0, 0.3, 0.3, 0.9])
+        lora.adapter_ids = torch.where(values.uniform(tokens) < unadapted, -1, ids)
+    if dice.chance("w1_delta", 0.25 if lora.adapters else 0.7):
+        slots = top_k + dice.traits["shared_experts"]
+        lora.w1_delta = (values.normal(tokens, slots, rows) / 2).bfloat16()
+    dice.chance("h_out", 0.3 if lora.adapters or lora.w1_delta is not None else 1)
+
+
 def draw_case(seed: int) -> Case:
     dice, values = _Dice(random.Random(seed)), Random(_CPU, 2 * seed + 1)
     block_dice = _Dice(random.Random(f"{_BLOCK_STREAM} {seed}"), dice.traits)
@@ -366,4 +396,7 @@ def draw_case(seed: int) -> Case:
     if block_dice.chance("shared", 0.4):
         _add_shared(block_dice, values, case, options.get("gains", (1, 1)))
     _make_adaptive(_Dice(random.Random(f"{seed} adaptive"), dice.traits), case)
+    lora_dice = _Dice(random.Random(f"{seed} lora"), dice.traits)
+    if lora_dice.chance("lora", 0.3):
+        _add_lora(lora_dice, values, case, options.get("gains", (1, 1)))
     return case

@@ -25,23 +25,29 @@ def activation_of(arguments: Arguments) -> mf.Activation:
     return mf.Activation(activation) if isinstance(activation, str) else activation
 
 
+def halves(
+    arguments: Arguments, gated: bool, rows: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gate's and up's among rows that are in the layer's order."""
+    order = arguments.get("gate_up", "gate_first")
+    if not gated:
+        return rows, rows
+    if order == "interleaved":
+        return rows[0::2], rows[1::2]
+    first, second = rows.chunk(2)
+    return (first, second) if order == "gate_first" else (second, first)
+
+
 def gate_and_up(
     arguments: Arguments, gated: bool, expert: int, decode: Callable[..., torch.Tensor] = decode
 ) -> list[tuple[torch.Tensor, Any]]:
     """The matrix and bias of the gate and then of up. Without gating they are the same."""
-    order, w1 = arguments.get("gate_up", "gate_first"), arguments["w1"]
-
-    def halves(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if not gated:
-            return rows, rows
-        if order == "interleaved":
-            return rows[0::2], rows[1::2]
-        first, second = rows.chunk(2)
-        return (first, second) if order == "gate_first" else (second, first)
-
-    matrices = [decode(w, expert) for w in w1] if type(w1) is tuple else halves(decode(w1, expert))
-    bias = arguments.get("w1_bias")
-    biases = (0, 0) if bias is None else halves(bias[expert].double())
+    w1, bias = arguments["w1"], arguments.get("w1_bias")
+    if type(w1) is tuple:
+        matrices = tuple(decode(w, expert) for w in w1)
+    else:
+        matrices = halves(arguments, gated, decode(w1, expert))
+    biases = (0, 0) if bias is None else halves(arguments, gated, bias[expert].double())
     return list(zip(matrices, biases, strict=True))
 
 

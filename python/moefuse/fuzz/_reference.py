@@ -14,6 +14,7 @@ import torch
 import moefuse as mf
 from moefuse._plain import GATED, activate, decode, fake_quantize
 from moefuse.fuzz import _oracle as oracle
+from moefuse.fuzz._adapters import Lora, w1_rows
 
 # A dot product's possible error, as a fraction of the norm of its terms.
 _FP32_SUM = 2.0**-16
@@ -46,12 +47,19 @@ def _sum_error(arguments: oracle.Arguments, on_gpu: bool) -> float:
     return _BF16_TENSOR_CORES
 
 
+def _to_bf16(values: torch.Tensor, errors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rounded values, and how far from them those within `errors` may be once rounded."""
+    middle, low, high = ((values + side * errors).bfloat16().double() for side in (0, -1, 1))
+    return middle, torch.maximum(high - middle, middle - low)
+
+
 class Pairs:
     """The pairs of a token and a local expert, sorted by expert, on the device of x.
 
     `terms` is what each adds to its token's row: [ways, pairs, H], for the ways in which h may be
     rounded. `step_squares` is the square of how far the steps could move it. `repeats` says how
-    often its token names its expert. `only` is a mask of the tokens to take.
+    often its token names its expert. `only` is a mask of the tokens to take. `h` is not yet
+    quantised, and may be off by `h_doubt`.
     """
 
     def __init__(
@@ -61,10 +69,12 @@ class Pairs:
         routes: mf.Routes,
         on_gpu: bool,
         only: torch.Tensor | None = None,
+        lora: Lora | None = None,
     ) -> None:
         self._arguments = arguments
         self._act_format = arguments["act_format"]
         self._on_gpu = on_gpu
+        self._lora = lora
 
         experts, weights = oracle.local_slots(arguments, routes)
         is_taken = experts >= 0 if only is None else (experts >= 0) & only[:, None]
@@ -80,13 +90,18 @@ class Pairs:
         rows = fake_quantize(x.bfloat16().float(), self._act_format, arguments.get("x_scale"))
         rows = rows[self.tokens]
         on_input = arguments.get("weight_on_input")
-        h, doubt = self._first_gemm(rows * weights if on_input else rows)
+        added = None if lora is None else self._w1_terms(lora, x, weights if on_input else 1)
+        h, doubt = self._first_gemm(rows * weights if on_input else rows, added)
+        self.h, self.h_doubt = h, doubt
         # FP8 tensor-core kernels may quantise h without first rounding it to BF16.
-        dtypes = [torch.bfloat16] + [torch.float32] * (on_gpu and self._act_format[:3] == "fp8")
+        is_fused = on_gpu and self._act_format[:3] == "fp8" and lora is None
+        dtypes = [torch.bfloat16] + [torch.float32] * is_fused
         quantized, steps = zip(*(self._quantize(h, doubt, dtype) for dtype in dtypes), strict=True)
         self.terms, self.step_squares = self._second_gemm(
             torch.stack(quantized), torch.stack(steps)
         )
+        if lora is not None:
+            self._add_w2_terms(lora)
         if not on_input:
             self.terms *= weights
             self.step_squares *= weights**2
@@ -97,20 +112,58 @@ class Pairs:
             return values.bfloat16().double()
         return values
 
-    def _first_gemm(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _w1_terms(self, lora: Lora, x: torch.Tensor, weights: Any) -> torch.Tensor:
+        """What is added before the activation, and how far it may be off: [2, pairs, N]."""
+        rows = x.bfloat16().double()[self.tokens]
+        added = rows.new_zeros(2, len(rows), w1_rows(self._arguments))
+        fraction = _BF16_TENSOR_CORES if self._on_gpu else _FP32_SUM
+        for expert, run in self._runs:
+            for mask, a, b in lora.factors("w1", expert, self.tokens[run]):
+                own = rows[run][mask]
+                norms = (own.square() @ a.square().T).sqrt()
+                low, doubt = _to_bf16(own @ a.T, fraction * norms)
+                errors = doubt @ b.abs().T + fraction * (low.square() @ b.square().T).sqrt()
+                added[:, run][:, mask] = torch.stack([low @ b.T, errors])
+        added *= weights
+        added[1].abs_()
+        if lora.w1_delta is not None:
+            added[0] += lora.w1_delta[self.tokens, self.slots]
+        return added
+
+    def _add_w2_terms(self, lora: Lora) -> None:
+        h, steps = _to_bf16(self.h, self.h_doubt)
+        fraction = _BF16_TENSOR_CORES if self._on_gpu else _FP32_SUM
+        for expert, run in self._runs:
+            for mask, a, b in lora.factors("w2", expert, self.tokens[run]):
+                own = h[run][mask]
+                squares = (fraction * own).square() + steps[run][mask].square()
+                low, doubt = _to_bf16(own @ a.T, (squares @ a.square().T).sqrt())
+                self.terms[0, run][mask] += low @ b.T
+                self.step_squares[0, run, 0][mask] += doubt.square() @ b.square().sum(0)
+
+    def _first_gemm(
+        self, rows: torch.Tensor, added: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """h, and how far the library's may be from it."""
         activation = oracle.activation_of(self._arguments)
         gated = activation.name in GATED
         sums = rows.new_empty(1 + gated, len(rows), self._arguments["w2"].shape[2])
-        norms = torch.empty_like(sums)
+        norms, biases = torch.empty_like(sums), torch.empty_like(sums)
         squares = rows.square()
         for expert, run in self._runs:
             halves = oracle.gate_and_up(self._arguments, gated, expert, self._decode)
             for half, (matrix, bias) in enumerate(halves[: len(sums)]):
-                sums[half, run] = rows[run] @ matrix.T + bias
+                sums[half, run], biases[half, run] = rows[run] @ matrix.T, bias
                 norms[half, run] = squares[run] @ matrix.square().T
         fraction = _sum_error(self._arguments, self._on_gpu) * max(1, rows.shape[1] / _TERMS)
-        errors = fraction * norms.sqrt() + _FP32_SUM * sums.abs()
+        errors = fraction * norms.sqrt()
+        if added is not None:
+            if self._on_gpu:
+                sums, errors = _to_bf16(sums, errors + _FP32_SUM * sums.abs())
+            for total, part in zip((biases, errors), added, strict=True):
+                total += torch.stack(oracle.halves(self._arguments, gated, part.T)).mT[: len(sums)]
+        sums += biases
+        errors += _FP32_SUM * sums.abs()
 
         # The activation at the middle, and at each corner of the box that the sums lie in.
         sides = rows.new_tensor([[0, 1, -1, 1, -1], [0, 1, -1, -1, 1]])[

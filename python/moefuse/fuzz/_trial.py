@@ -42,6 +42,9 @@ class _Trial:
         ids, weights = (None, None) if self.layer.router else routes_to_native(case.routes)
         given = {"x": case.x, "ids": ids, "weights": weights, "router_input": case.router_input}
         given |= {"logits": case.logits, "input_ids": case.input_ids}
+        if case.lora:
+            case.lora.load(self.layer)
+            given |= {"adapter_ids": case.lora.adapter_ids, "w1_delta": case.lora.w1_delta}
         self.given = {name: tensor for name, tensor in given.items() if tensor is not None}
         self.finalize = not self.traits["unfinalized"]
         plain = self.finalize and not self.traits["quantized_x"]
@@ -52,6 +55,9 @@ class _Trial:
         )
         size = self.layer.workspace_size(self.tokens, self.top_k)
         written = {"out": out, "workspace": torch.empty(size, dtype=torch.uint8)}
+        if self.traits.get("h_out"):
+            pairs = self.tokens * (self.top_k + self.layer.shared_experts)
+            written["h_out"] = torch.empty(pairs, self.layer.intermediate_size).bfloat16()
         self.tensors, self.buffers = {}, {}
         for name, tensor in (self.given | written).items():
             self.tensors[name], self.buffers[name] = guarded(tensor, _GUARD, device)
@@ -94,6 +100,10 @@ class _Trial:
         out.view(torch.uint8).fill_(255)
         options = {"out": out[: len(out) // self.tokens * count], "workspace": workspace}
         options |= {name: inputs.get(name) for name in ("input_ids", "router_input")}
+        options |= {name: inputs.get(name) for name in ("adapter_ids", "w1_delta")}
+        if (h := self.tensors.get("h_out")) is not None:
+            h.view(torch.uint8).fill_(255)
+            options["h_out"] = h[: len(h) // self.tokens * count]
         if self.finalize:
             return self.layer(x, routing, finalize=True, **options).clone()
         outputs, weights, places = self.layer(x, routing, finalize=False, **options)
@@ -109,8 +119,8 @@ class _Trial:
         return torch.cat([router.logits(part) for part in rows.split(sizes)])
 
     def replay(self) -> torch.Tensor:
-        """Runs on other input, then again on the real one: by a CUDA graph where there is one."""
-        inputs = [self.tensors[name] for name in self.given]
+        """Runs on other input and adapters, then on the real ones: by a CUDA graph on a GPU."""
+        inputs = [self.tensors[name] for name in self.given] + list(self.layer.adapters or ())
         real = [tensor.clone() for tensor in inputs]
         for tensor in inputs:
             tensor.copy_(-tensor if tensor is self.tensors["x"] else tensor.roll(1, 0))
@@ -157,11 +167,13 @@ def _check_logits(case: Case, logits: torch.Tensor, faults: list[str]) -> mf.Rou
     return route(router, logits, case.input_ids)[0]
 
 
-def _bounds_of(case: Case, plan: mf.Plan, routes: mf.Routes, on_gpu: bool) -> Bounds:
+def _routed_bounds(case: Case, plan: mf.Plan, routes: mf.Routes, on_gpu: bool) -> Bounds:
     if case.arguments["act_format"] == "adaptive":
-        bounds = Bounds.as_planned(plan, case.arguments, case.x, routes, on_gpu)
-    else:
-        bounds = Bounds(case.arguments, case.x, routes, on_gpu)
+        return Bounds.as_planned(plan, case.arguments, case.x, routes, on_gpu, case.lora)
+    return Bounds(case.arguments, case.x, routes, on_gpu, lora=case.lora)
+
+
+def _with_shared(case: Case, bounds: Bounds, on_gpu: bool) -> Bounds:
     if case.shared is None:
         return bounds
     gates = case.x.new_ones(len(case.x), 1, dtype=torch.float64)
@@ -176,6 +188,7 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     trial = _Trial(case, device, backend, build)
     results = {"replay": trial.replay()} if case.traits["replayed"] else {}
     results["default"] = trial.call()
+    h = trial.tensors["h_out"].clone() if "h_out" in trial.tensors else None
     results |= {str(tuple(tactic)): trial.call() for tactic in trial.forced_tactics()}
     invariant = case.traits["batch_invariant"]
     logits = trial.logits() if case.traits["router_weight"] else None
@@ -197,9 +210,11 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     ]
 
     routes = case.routes if logits is None else _check_logits(case, logits.cpu(), outcome.faults)
-    bounds = _bounds_of(
-        case, trial.layer.plan(trial.tokens, trial.top_k), routes, device.type == "cuda"
-    )
+    on_gpu = device.type == "cuda"
+    bounds = _routed_bounds(case, trial.layer.plan(trial.tokens, trial.top_k), routes, on_gpu)
+    if h is not None and (fault := bounds.h_mismatch(h.cpu())):
+        outcome.faults.append(f"h_out: {fault}")
+    bounds = _with_shared(case, bounds, on_gpu)
     for name, got in (differing | {"default": default}).items():
         if fault := bounds.mismatch(got):
             outcome.faults.append(f"{name}: {fault}")
