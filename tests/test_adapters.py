@@ -213,6 +213,21 @@ def test_adapters_move_with_their_rows(best):
         call.layer.bind({name: rows.clone() for name, rows in call.layer.expert_tensors().items()})
 
 
+@pytest.mark.gpu
+def test_a_block_takes_its_adapters_along(samples):
+    block = mf.load_block(samples.path("granitemoe-bf16"))
+    block.experts.reserve_adapters(2, 8)
+    for each in block.experts.adapters:
+        each.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
+    x, routes = random_input(block.experts, 5)
+    ids = torch.ones(5, dtype=torch.int32)
+    before = block.experts(x, routes, adapter_ids=ids)
+    there = x.cuda(), mf.Routes(*(each.cuda() for each in routes))
+    assert relative_error(block.cuda().experts(*there, adapter_ids=ids.cuda()).cpu(), before) < 0.02
+    assert same_bits(block.cpu().experts(x, routes, adapter_ids=ids), before)
+    assert not same_bits(block.experts(x, routes), before)
+
+
 def test_batched_and_strided_inputs(best):
     call = Adapted(best, tokens=6, delta=True)
     x, delta = call.x.unflatten(0, (2, 3)), call.lora.w1_delta.unflatten(0, (2, 3))

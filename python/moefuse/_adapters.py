@@ -94,8 +94,11 @@ class AdapterStore:
             new = [torch.zeros(s, dtype=torch.bfloat16, device=self._device) for s in shapes]
         for target, source in zip(new, old or (), strict=False):
             _corner(target, source.shape).copy_(source)
-        lib.layer_set_adapters(self._handle, *new)
-        self.tensors = Adapters(*new)
+        self.adopt(new)
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        lib.layer_set_adapters(self._handle, *tensors)
+        self.tensors = Adapters(*tensors)
 
     def release(self) -> None:
         lib.layer_release_adapters(self._handle)

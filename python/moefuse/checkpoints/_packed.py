@@ -71,7 +71,7 @@ class Packed(torch.nn.Module):
         """By their names in a state dict."""
         raise NotImplementedError
 
-    def _holders(self) -> Iterator[tuple[str, Stack | _InPlace]]:
+    def _each_layer(self) -> dict[str, MoE]:
         layers: dict[str, MoE] = {}
         for name, held in self._layers().items():
             if isinstance(held, MixedMoE):  # Each is named for the first of its experts.
@@ -81,7 +81,10 @@ class Packed(torch.nn.Module):
                 }
             elif held is not None:
                 layers[name] = held
-        for name, layer in layers.items():
+        return layers
+
+    def _holders(self) -> Iterator[tuple[str, Stack | _InPlace]]:
+        for name, layer in self._each_layer().items():
             yield f"{name}.", Stack(layer)
             if layer._info["has_shared_expert"]:
                 yield f"{name}.shared.", Stack(layer, shared=True)
@@ -124,7 +127,12 @@ class Packed(torch.nn.Module):
         device = usable_device(fn(torch.empty(0, device=self.device)).device)
         if device != self.device:
             edited = self.state_dict() if self._is_edited else None
+            adapters = {name: layer.adapters for name, layer in self._each_layer().items()}
+            with torch.inference_mode(False):  # Or only that mode could load them.
+                moved = {name: [t.to(device) for t in own] for name, own in adapters.items() if own}
             self._load(device)
+            for name, tensors in moved.items():
+                self._each_layer()[name]._adapters.adopt(tensors)
             if edited is not None:
                 self.load_state_dict(edited)
         return self
