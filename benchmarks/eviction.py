@@ -1,7 +1,7 @@
 """Hit rates of the experts' cache on a trained model's routes, beside LRU and the optimum.
 
-Each layer has a cache of its own, which starts empty. The decay is chosen on the first text, and the
-rates are those on the others. A pass takes one token from each of `batch` equal parts of a text.
+Each layer has a cache of its own, which starts empty. The decay is chosen on the first text, and
+the rates are those on the others. A pass takes a token from each of `batch` equal parts of a text.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """One MoE block of a checkpoint as a torch module."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from moefuse._arguments import require_type
 from moefuse._layer import MoE
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
+from moefuse.checkpoints._budget import require_gpu, share_budget
 from moefuse.checkpoints._builder import Builder, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS
+from moefuse.checkpoints._output import parse_size
 from moefuse.checkpoints._packed import Layer, Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._parts import Parts
@@ -153,6 +156,7 @@ def load_block(
     layer: int | None = None,
     *,
     device: torch.device | str = "cpu",
+    expert_memory: int | str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     act_format: str = "auto",
@@ -169,12 +173,19 @@ def load_block(
 
     The experts stay in their stored format; `quantize` names a format for unquantised routed
     experts. `parallel` is "expert", "expert_all_to_all" or "tensor", over `group` or all ranks.
+    `expert_memory`, such as "1GB", limits the routed experts on the GPU; all are then kept in host
+    memory.
     """
     options = Options(
         quantize, group_size, act_format, allow_requantize, Parallel.join(parallel, group)
     )
     device = usable_device(device)
+    budget = None if expert_memory is None else parse_size("expert_memory", expert_memory)
+    require_gpu(expert_memory, [device])
     files = Files(path, revision, token, cache_dir, local_files_only, subfolder)
     checkpoint = Checkpoint(files)
     stored = StoredBlock(checkpoint, checkpoint.moe_layers[0] if layer is None else layer)
+    if budget:
+        demands = Builder(stored, options, device).demands(checkpoint.routing()["top_k"])
+        options = replace(options, resident=tuple(share_budget("expert_memory", budget, demands)))
     return Block(stored, options, device)

@@ -1,6 +1,6 @@
 """Builds the layers of one rank's part of a stored block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from moefuse._quantized import bytes_per_element, weight_format
 from moefuse._quantizers import quantize
 from moefuse._router import Router
 from moefuse._shared_expert import SharedExpert
+from moefuse.checkpoints._budget import Demand
 from moefuse.checkpoints._checkpoint import StoredBlock
 from moefuse.checkpoints._config import Config
 from moefuse.checkpoints._experts import (
@@ -36,6 +37,8 @@ class Options:
     act_format: str = "auto"
     allow_requantize: bool = False
     parallel: Parallel = field(default_factory=Parallel)
+    # `resident_experts` on a GPU, for each of one block's `demands`. Empty if all are resident.
+    resident: tuple[int | None, ...] = ()
 
     def __post_init__(self) -> None:
         if self.group_size is not None and self.quantize is None:
@@ -148,36 +151,42 @@ class RoutedBuilder:
         """None if this rank holds no routed expert. `options` are for every layer."""
         parts: list[Experts] = []
         held = []
-        for group in self._groups:
-            if built := self._build(
-                group, num_experts, shared=None if parts else shared, **options
-            ):
-                parts.append(built)
-                held.append(group)
+        resident = iter(self._options.resident if self._device.type == "cuda" else ())
+        for group, source, own in self._sources():
+            if len(self._groups) > 1:
+                rows = {index: row for row, index in enumerate(group)}
+                own["expert_map"] = [rows.get(index, -1) for index in range(num_experts)]
+            else:
+                own["expert_offset"] = group[0]
+            if count := next(resident, None):
+                own["resident_experts"] = count
+            own["shared"] = None if parts else shared
+            parts.append(source.build(num_experts=num_experts, **options, **own))
+            held.append(group)
         return Experts.join(parts, held) if parts else None
 
-    def _build(self, group: list[int], num_experts: int, **options: Any) -> Experts | None:
-        """One layer, of the experts whose ids are `group`."""
-        sample = self._routed.expert(group[0])
-        activations = self._activations_like(sample, self._act_format_like(sample))
-        source = Source.open(
+    def demands(self, top_k: int) -> list[Demand]:
+        """Of each layer that `build` makes. Only its first expert is packed."""
+        activation = "swiglu" if len(self._sample) == 3 else "relu"  # Rows are alike for any.
+        return [
+            Demand(len(group), source.row_bytes(activation=activation, **own), top_k)
+            for group, source, own in self._sources()
+        ]
+
+    def _sources(self) -> Iterator[tuple[list[int], Source, dict[str, Any]]]:
+        """For each layer, its experts' ids, those experts, and the options that suit them."""
+        for group in self._groups:
+            sample = self._routed.expert(group[0])
+            own = self._activations_like(sample, self._act_format_like(sample))
+            if source := self._open(group):
+                yield group, source, own | {"allow_requantize": self._options.allow_requantize}
+
+    def _open(self, group: list[int]) -> Source | None:
+        return Source.open(
             len(group),
             lambda row: self._read_routed(group[row]),
             lambda row: self._routed.name(group[row]),
             self._device,
-        )
-        if source is None:
-            return None
-        place: dict[str, Any] = {"expert_offset": group[0]}
-        if len(self._groups) > 1:
-            rows = {index: row for row, index in enumerate(group)}
-            place = {"expert_map": [rows.get(index, -1) for index in range(num_experts)]}
-        return source.build(
-            num_experts=num_experts,
-            allow_requantize=self._options.allow_requantize,
-            **options,
-            **place,
-            **activations,
         )
 
 

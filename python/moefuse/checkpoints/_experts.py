@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from moefuse._layer import MoE
+from moefuse.checkpoints._budget import row_bytes
 from moefuse.checkpoints._matrix import Expert, describe, require_one_w1_format
 from moefuse.checkpoints._mixed import MixedMoE
 from moefuse.checkpoints._stack import count_bytes, stack
@@ -144,6 +145,11 @@ class Source:
     def single(self) -> dict[str, Any]:
         """A copy of the first, as the arguments of `SharedExpert`."""
         return stack([self._first], (), self._zero_points, self._device)
+
+    def row_bytes(self, **options: Any) -> int:
+        """Of each expert, in the layer that `build` would give."""
+        weights = stack([self._first], (1,), self._zero_points, self._device)
+        return row_bytes(MoE(**weights, **options))
 
     def build(self, **options: Any) -> Experts:
         """Packs one expert at a time, so that no second copy of them all exists."""

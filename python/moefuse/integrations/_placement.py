@@ -1,12 +1,13 @@
 """`device_map`: which device holds and runs each part of a model."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from moefuse.checkpoints._budget import available_host_bytes
 from moefuse.checkpoints._packed import usable_device
 
 Device = torch.device | str | int
@@ -14,6 +15,7 @@ DeviceMap = Device | Mapping[str, Device]
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _USABLE = 0.9  # Of a GPU's free memory. The rest is for activations and the key-value cache.
+_PADDING = 1.1  # More than packing adds to an expert.
 
 
 def _device(given: Any, name: str) -> torch.device:
@@ -49,10 +51,19 @@ def spread(strategy: str, layers: dict[str, int], rest: int, free: list[int]) ->
     return places
 
 
-def _layer_sizes(
-    model: Any, size_of: Callable[[str, torch.Tensor], int]
-) -> tuple[dict[str, int], int]:
-    """The bytes of each module that must not be split, and of all the rest."""
+class Needs(NamedTuple):
+    """What the routed experts will take of a GPU's memory, as far as the config tells."""
+
+    weight_bytes: float  # For each weight.
+    least_share: float  # Of them that a layer with a cache must keep there.
+    budget: int | None  # For all of them.
+
+
+def _layer_sizes(model: Any, weight_bytes: float) -> tuple[dict[str, int], int]:
+    """The bytes of each module that must not be split, and of all the rest.
+
+    A routed expert's weight counts as `weight_bytes`.
+    """
     layers: dict[str, int] = {}
     rest = 0
     whole = {
@@ -62,11 +73,35 @@ def _layer_sizes(
     }
     for name, tensor in model.named_parameters():
         path = next((each for each in parents(name)[::-1] if each in whole), None)
+        is_routed = ".experts." in name and tensor.ndim == 3
+        size = int(tensor.numel() * weight_bytes) if is_routed else tensor.nbytes
         if path is None:
-            rest += size_of(name, tensor)
+            rest += size
         else:
-            layers[path] = layers.get(path, 0) + size_of(name, tensor)
+            layers[path] = layers.get(path, 0) + size
     return layers, rest
+
+
+def follow(
+    strategy: str, model: Any, needs: Needs, free: list[int]
+) -> tuple[dict[str, Device], dict[Device, int]]:
+    """A device map, and each GPU's room for experts if "auto" keeps them in host memory."""
+
+    def spread_with(share: float) -> dict[str, Device]:
+        return spread(strategy, *_layer_sizes(model, share * needs.weight_bytes), free)
+
+    bare, rest = _layer_sizes(model, 0)
+    experts = sum(_layer_sizes(model, needs.weight_bytes)[0].values()) - sum(bare.values())
+    places = spread_with(min(needs.budget / max(experts, 1), 1) if needs.budget else 1)
+    is_short = bool(free) and "cpu" in places.values()
+    if needs.budget or strategy != "auto" or not is_short or experts > available_host_bytes():
+        return places, {}
+    places = spread_with(min(needs.least_share * _PADDING, 1))
+    rooms: dict[Device, int] = {gpu: int(_USABLE * each) for gpu, each in enumerate(free)}
+    for path, size in (bare | {"": rest}).items():
+        if places[path] != "cpu":
+            rooms[places[path]] -= size
+    return places, rooms
 
 
 def parents(name: str) -> list[str]:
@@ -105,18 +140,15 @@ def run_where_it_is(module: Any, device: torch.device, staying: Collection[str])
 
 
 class Placement:
-    """`whole` are the modules that a map cannot divide, and `size_of` gives bytes once loaded."""
+    """`whole` are the modules that a map cannot divide. `rooms` is what `follow` gives."""
 
     def __init__(
-        self,
-        device_map: DeviceMap,
-        model: Any,
-        whole: Collection[str],
-        size_of: Callable[[str, torch.Tensor], int],
+        self, device_map: DeviceMap, model: Any, whole: Collection[str], needs: Needs
     ) -> None:
+        self.rooms: dict[Device, int] = {}
         if isinstance(device_map, str) and device_map in _STRATEGIES:
             free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())]
-            device_map = spread(device_map, *_layer_sizes(model, size_of), free)
+            device_map, self.rooms = follow(device_map, model, needs, free)
             if free and (spilled := list(device_map.values()).count("cpu")):
                 message = (
                     f"device_map: the GPUs have no room for {spilled} layers, which run on the CPU"

@@ -4,6 +4,7 @@ transformers supplies the model's code but reads no tensor: its loader expands q
 misreads some dialects, and it only warns about tensors that are missing or left over.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,18 +14,20 @@ import torch
 
 from moefuse._quantized import bytes_per_element
 from moefuse.checkpoints._block import Block
+from moefuse.checkpoints._budget import require_gpu, require_host_memory, share_budget
 from moefuse.checkpoints._builder import Options
 from moefuse.checkpoints._config import AnyConfig, Config
 from moefuse.checkpoints._dialects import Dialect, declared_format
 from moefuse.checkpoints._families import FAMILIES, WRAPPERS
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._matrix import FLOATS
+from moefuse.checkpoints._output import parse_size
 from moefuse.checkpoints._packed import Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._settings import Json, Settings
 from moefuse.integrations._find_experts import Found
 from moefuse.integrations._origins import Origins
-from moefuse.integrations._placement import DeviceMap, Placement, parents
+from moefuse.integrations._placement import DeviceMap, Needs, Placement, parents
 from moefuse.integrations._saving import save_pretrained, settings_of
 from moefuse.integrations._skeleton import build_skeleton
 from moefuse.integrations._stand_ins import Replaced
@@ -82,13 +85,44 @@ def read_config(files: Files) -> AnyConfig:
     return row
 
 
-def _sizer(quantization: Settings, options: Options) -> Callable[[str, torch.Tensor], int]:
-    """Estimates a tensor's bytes once it is loaded."""
+def _weight_bytes(quantization: Settings, options: Options) -> float:
+    """Estimates those of a routed expert's weight once it is loaded."""
     format = options.quantize or declared_format(quantization)[0] or "bf16"
-    each = bytes_per_element(format, 128, group_size=32 if format == "int4" else None)
-    return lambda name, tensor: (
-        int(tensor.numel() * each) if ".experts." in name and tensor.ndim == 3 else tensor.nbytes
-    )
+    return bytes_per_element(format, 128, group_size=32 if format == "int4" else None)
+
+
+def _size_caches(
+    source: Provenance,
+    replaced: Replaced,
+    placement: Placement,
+    options: Options,
+    budget: int | None,
+) -> dict[str, list[int | None]]:
+    """`Options.resident` by path, within `budget` or else the room that `placement` found."""
+    gpus = {path: each for path in source.experts if (each := placement.device(path)).type != "cpu"}
+    pools = [("expert_memory", budget, list(gpus))] if budget else []
+    for index, room in placement.rooms.items():
+        paths = [path for path, gpu in gpus.items() if gpu.index == index]
+        pools += [(f"the room for experts on GPU {index}", room, paths)] if paths else []
+    resident: dict[str, list[int | None]] = {}
+    all_demands, all_rows = [], []
+    for name, size, paths in pools:
+        with source.files.reading():
+            layers = [
+                (path, each)
+                for path in paths
+                for each in replaced.demands(
+                    path, source.experts[path], source.files, options, gpus[path]
+                )
+            ]
+        demands = [demand for _, demand in layers]
+        rows = share_budget(name, size, demands)
+        for (path, _), count in zip(layers, rows, strict=True):
+            resident.setdefault(path, []).append(count)
+        all_demands += demands
+        all_rows += rows
+    require_host_memory(all_demands, all_rows)
+    return resident
 
 
 def _steps(
@@ -126,6 +160,7 @@ def from_pretrained(
     *,
     device: torch.device | str = "cpu",
     device_map: DeviceMap | None = None,
+    expert_memory: int | str | None = None,
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
@@ -144,7 +179,8 @@ def from_pretrained(
     """Loads a transformers causal language model whose MoE blocks run through moefuse.
 
     The experts stay packed. Everything else is held in `dtype`, by default the checkpoint's.
-    `device_map` is a device, a strategy such as "auto", or a device for each module. The
+    `device_map` is a device, a strategy such as "auto", or a device for each module.
+    `expert_memory` is shared among all layers, and "auto" chooses it if they do not fit. The other
     arguments are those of `load_block`.
     """
     if dtype is not None and dtype not in FLOATS:
@@ -155,24 +191,29 @@ def from_pretrained(
     if device_map is not None and str(device) != "cpu":
         raise ValueError(f"device is {device!r} and device_map is {device_map!r}; give only one")
     device = usable_device(device)
+    budget = None if expert_memory is None else parse_size("expert_memory", expert_memory)
     files = Files(path, revision, token, cache_dir, local_files_only, subfolder)
     config = read_config(files)
     dialect = Dialect(quantization := config.quantization())
     model, wrapper = build_skeleton(config, files, dtype or config.dtype, attn_implementation)
     replaced = Replaced(model, config, options)
     places = device if device_map is None else device_map
-    placement = Placement(places, model, replaced.modules, _sizer(quantization, options))
+    needs = Needs(_weight_bytes(quantization, options), replaced.least_share, budget)
+    placement = Placement(places, model, replaced.modules, needs)
+    require_gpu(expert_memory, map(placement.device, replaced.modules))
     if placement.is_split and parallel:
         raise ValueError(f"parallel is {parallel!r}, so device_map must name one device")
 
-    # Up to here only configs have been read, and up to _run only names.
+    # Up to here only configs have been read, and up to _run only names and one expert a layer.
     origins = Origins(files, model, wrapper)
     experts = replaced.locate(files, dialect, origins)
     source = Provenance(files, experts, origins, config, wrapper is not None, settings_of(model))
+    resident = _size_caches(source, replaced, placement, options, budget)
 
     def replace(path: str) -> None:
         found, device = source.experts[path], placement.device(path)
-        model.set_submodule(path, replaced.build(path, found, files, options, device))
+        own = dataclasses.replace(options, resident=tuple(resident.get(path, ())))
+        model.set_submodule(path, replaced.build(path, found, files, own, device))
 
     reader = TensorReader(model, origins, files, dialect, placement)
     steps = _steps(model, source, replace, reader)

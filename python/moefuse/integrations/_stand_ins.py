@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from moefuse.checkpoints._block import Block
-from moefuse.checkpoints._builder import Options
+from moefuse.checkpoints._budget import Demand
+from moefuse.checkpoints._builder import Builder, Options, RoutedBuilder
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
 from moefuse.checkpoints._config import SIZE_UNIT, AnyConfig, Config
 from moefuse.checkpoints._dialects import Dialect
@@ -30,6 +31,13 @@ class _PairBlock(Block):
 
 def _decoder_layers(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model).layers
+
+
+def _top_k(model: Any) -> int:
+    """transformers' routers have it under one name, and its configs under many."""
+    found = [getattr(module, "top_k", None) for module in model.modules()]
+    found.append(getattr(model.config.get_text_config(), "num_experts_per_tok", None))
+    return max((each for each in found if isinstance(each, int)), default=1)
 
 
 class Replaced:
@@ -63,6 +71,9 @@ class Replaced:
                 f"{config.top.describe('model_type')}, and with these settings no layer of "
                 f"{type(model).__name__} uses transformers' experts interface"
             )
+        self.top_k = _top_k(model)
+        stacks = (each.experts if self.are_blocks else each for each in self.modules.values())
+        self.least_share = max(self.top_k, 2) / min(len(each.down_proj) for each in stacks)
 
     def _from_row(self, checkpoint: Checkpoint, path: str) -> Found:
         layer, family = self._layers[path], checkpoint.family
@@ -106,6 +117,20 @@ class Replaced:
         origins.forget(name for path in stacked for name in self._taken_over(path))
         origins.refuse_leftovers(sorted(rest))
         return found
+
+    def demands(
+        self, path: str, found: Found, files: Files, options: Options, device: torch.device
+    ) -> list[Demand]:
+        """Of the layers that `build` would make."""
+        try:
+            if found.block:
+                return Builder(found.block, options, device).demands(self.top_k)
+            count = sizes(self.modules[path])[0]
+            builder = RoutedBuilder(found.routed, count, files.source, options, device)
+            return builder.demands(self.top_k)
+        finally:
+            found.release()
+            files.close()
 
     def build(
         self, path: str, found: Found, files: Files, options: Options, device: torch.device
