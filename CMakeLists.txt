@@ -60,7 +60,7 @@ target_include_directories(moefuse SYSTEM PRIVATE "${MOEFUSE_JSON_INCLUDE}")
 target_compile_definitions(moefuse PRIVATE MOEFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moefuse PRIVATE OpenMP::OpenMP_CXX)
 
-# Only these files may use their instruction sets; src/cpu/backend.cpp chooses one at run time.
+# Only these files may use their instruction sets; src/cpu/instruction_sets.cpp chooses one at run time.
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vbmi)

@@ -5,75 +5,42 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <span>
 
 #include "backend/arena.h"
 #include "backend/host_routing.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
+#include "cpu/adapters.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/packing.h"
+#include "cpu/rows.h"
 #include "cpu/schedule.h"
 #include "moefuse/error.h"
 
 namespace moefuse::cpu {
 namespace {
 
-// __builtin_cpu_supports also checks that the operating system saves the registers. Every
-// processor with AVX2 and FMA has F16C.
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-bool has_avx512_bf16() {
-  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_supports("avx512vbmi");
-}
-
-// Zen 5 decodes four-bit codes on spare pipes, in the shadow of six tokens' BF16 dot products, so
-// a decoded panel only adds work. Zen 4 stores too slowly for such tiles. Of the processors with
-// BF16, only Zen 5 has VP2INTERSECT.
-bool decodes_nibbles_for_free() { return __builtin_cpu_supports("avx512vp2intersect"); }
-
-struct InstructionSet {
-  std::string_view name;
-  const BandKernel* kernel;
-  const BandKernel* fp32_kernel;  // For inputs that BF16 cannot hold.
-  bool (*is_available)();
-};
-
-constexpr std::array<InstructionSet, 4> kInstructionSets = {{
-    {"avx512_bf16", &kAvx512Bf16Kernel, &kAvx512Kernel, has_avx512_bf16},
-    {"avx512", &kAvx512Kernel, &kAvx512Kernel, has_avx512},
-    {"avx2", &kAvx2Kernel, &kAvx2Kernel, has_avx2},
-    {"scalar", &kScalarKernel, &kScalarKernel, [] { return true; }},
-}};
-
-constexpr std::array kTileTokenChoices = {96, 48, kMaxTileTokens};  // The default is first.
-constexpr int kMostTokensWithoutPanels = 96;  // About where panels draw level for NVFP4.
+constexpr std::array kTileTokenChoices = {96, 48, 192};  // The default is first.
+constexpr int kCachedInputBytes = 1536 << 10;  // Of the 2 MB of L2 that a core with AMX has.
+constexpr int kMostTokensWithoutPanels = 96;   // About where panels draw level for NVFP4.
 constexpr int kCombineColumns = 1024;
 
 bool has_fp32_scales(ActFormat format) {
   return format == ActFormat::kFp8Token || format == ActFormat::kFp8Block;
 }
 
-// A [rows, columns] array of BF16 or FP32.
-struct Rows {
-  std::byte* data = nullptr;
-  std::size_t stride = 0;
-
-  void* operator[](std::size_t row) const { return data + row * stride; }
-};
-
 struct Scratch {
   PairsByExpert sorted;
   std::span<Tile> tiles;
   Rows x;                    // By token, as the kernel's inputs.
+  Rows sorted_x;             // The same by sorted position, for matrices. In the memory of y.
+  std::span<int> positions;  // Of each pair, for matrices.
   Rows h;                    // By sorted position, as the kernel's inputs.
   Rows y;                    // By pair, in BF16.
   std::span<float> staging;  // Rows of x, and then of h, while they are quantised.
+  const PassAdapters* adapters = nullptr;
 };
 
 class CpuBackend final : public Backend {
@@ -118,6 +85,12 @@ class CpuBackend final : public Backend {
     return arena.size();
   }
 
+  [[nodiscard]] std::size_t adapter_workspace_size(int tokens, int top_k,
+                                                   const AdapterJob& job) const override {
+    return PassAdapters::workspace_size(std::size_t{1} * tokens * (top_k + spec_.shared_experts),
+                                        job);
+  }
+
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
     std::vector<Tactic> found = {default_tactic(shape)};
     for (const int tile_tokens : kTileTokenChoices) {
@@ -132,11 +105,14 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] Tactic default_tactic(const PassShape& shape) const override {
     const int cap = shape.chunk_size > 0 ? shape.chunk_size : kMaxTileTokens;
-    return {.tile_tokens = std::min(kTileTokenChoices[0], cap)};
+    // AMX outruns memory, so it reads an expert once for as many tokens as stay in the cache.
+    const int cached = kCachedInputBytes / (2 * spec_.hidden) / kMatrixRows * kMatrixRows;
+    const int wanted =
+        std::clamp(kernel_.geometry.matrices ? cached : 0, kTileTokenChoices[0], kMaxTileTokens);
+    return {.tile_tokens = std::min(wanted, cap)};
   }
 
   void run(const Pass& pass) const override {
-    if (pass.adapters.present()) throw UnsupportedError("this CPU back end has no adapters");
     run_preludes(pass);
     Arena arena(pass.workspace);
     Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
@@ -144,13 +120,12 @@ class CpuBackend final : public Backend {
     scratch.sorted.sort(pass.routes, pass.x.rows);
     scratch.tiles = list_tiles(scratch.sorted.starts, pass.tactic.tile_tokens, scratch.tiles);
 
-    parallel_for(pass.x.rows, [&](std::int64_t token) {
-      if (pass.routes.has_local_expert(token)) stage_x(pass.x, scratch, token);
-    });
+    std::optional<PassAdapters> adapters;
+    if (pass.adapters.present())
+      scratch.adapters = &adapters.emplace(spec_, pass, scratch.sorted, arena);
+    stage_inputs(pass, scratch);
     project_up(pass, scratch);
-    if (spec_.act_format != ActFormat::kBf16) {
-      parallel_for(scratch.sorted.starts.back(), [&](std::int64_t row) { stage_h(scratch, row); });
-    }
+    stage_intermediates(pass, scratch);
     project_down(scratch);
     if (pass.finalize) {
       parallel_for(pass.x.rows, [&](std::int64_t token) { combine(pass, scratch.y, token); });
@@ -161,36 +136,87 @@ class CpuBackend final : public Backend {
   Scratch cut(Arena& arena, std::size_t tokens, int top_k) const {
     const std::size_t pairs = tokens * (top_k + spec_.shared_experts);
     const std::size_t input_size = kernel_.geometry.paired ? 2 : 4;
-    const auto rows = [&](std::size_t count, std::size_t row_bytes) {
-      // An odd number of cache lines, so that a tile's rows fall in different cache sets.
-      const std::size_t stride = (ceil_div<std::size_t>(row_bytes, 64) | 1U) * 64;
-      return Rows{arena.take<std::byte>(count * stride), stride};
-    };
     const std::size_t staged_h = spec_.act_format == ActFormat::kBf16 ? 0 : pairs;
+    const std::size_t padded_pairs = pairs + (kernel_.geometry.matrices ? kMatrixRows : 0);
+    const Rows y = take_rows(arena, padded_pairs, 2UL * spec_.hidden);
     return {{arena.take_span<int>(spec_.stored_experts() + 1), arena.take_span<int>(pairs)},
             arena.take_span<Tile>(pairs),
-            rows(tokens, input_size * spec_.hidden),
-            rows(pairs, input_size * spec_.intermediate),
-            rows(pairs, 2UL * spec_.hidden),
+            take_rows(arena, tokens, input_size * spec_.hidden),
+            y,
+            arena.take_span<int>(kernel_.geometry.matrices ? pairs : 0),
+            take_rows(arena, padded_pairs, input_size * spec_.intermediate),
+            y,
             arena.take_span<float>(std::max(tokens * spec_.hidden, staged_h * spec_.intermediate))};
   }
 
+  void stage_inputs(const Pass& pass, const Scratch& scratch) const {
+    const auto stage = [&](ActFormat format) {
+      const bool spreads = kernel_.geometry.matrices && format == spec_.act_format;
+      parallel_for(pass.x.rows, [&](std::int64_t token) {
+        if (!pass.routes.has_local_expert(token)) return;
+        stage_x(pass.x, format, scratch, token);
+        if (spreads) spread_x(pass.routes, scratch, token);
+      });
+    };
+    for (int at = 0; kernel_.geometry.matrices && at < scratch.sorted.starts.back(); ++at) {
+      scratch.positions[scratch.sorted.pairs[at]] = at;
+    }
+    if (pass.adapters.ids != nullptr) {  // Adapters see x before it is quantised.
+      stage(ActFormat::kBf16);
+      scratch.adapters->shrink(0, kernel_, scratch.x);
+      if (spec_.act_format == ActFormat::kBf16) return;
+    }
+    stage(spec_.act_format);
+  }
+
+  void stage_intermediates(const Pass& pass, const Scratch& scratch) const {
+    if (scratch.adapters != nullptr) scratch.adapters->shrink(1, kernel_, scratch.h);
+    if (spec_.act_format == ActFormat::kBf16 && pass.adapters.h == nullptr) return;
+    parallel_for(scratch.sorted.starts.back(), [&](std::int64_t row) {
+      if (pass.adapters.h != nullptr) hand_over_h(pass.adapters.h, scratch, row);
+      if (spec_.act_format != ActFormat::kBf16) quantize_h(scratch, row);
+    });
+  }
+
   // Inputs hold code * block scale. The static or tensor scale multiplies the sums.
-  void stage_x(Matrix x, const Scratch& scratch, std::int64_t token) const {
+  void stage_x(Matrix x, ActFormat format, const Scratch& scratch, std::int64_t token) const {
     const int row = static_cast<int>(token);
-    if (kernel_.geometry.paired && x.element == Element::kBf16 &&
-        spec_.act_format == ActFormat::kBf16) {
+    if (kernel_.geometry.paired && x.element == Element::kBf16 && format == ActFormat::kBf16) {
       std::memcpy(scratch.x[token], x.row_data(0, row), x.row_bytes());
       return;
     }
     const std::span values = scratch.staging.subspan(token * spec_.hidden, spec_.hidden);
     x.tensor_scale = nullptr;
     read_values(x, 0, row, 0, values);
-    if (bits_per_element(x.element) >= 16) quantize_in_place(values, spec_.act_format, x_scale_);
+    if (bits_per_element(x.element) >= 16) quantize_in_place(values, format, x_scale_);
     write_values(values, scratch.x[token], input_dtype_, 0);
   }
 
-  void stage_h(const Scratch& scratch, std::int64_t row) const {
+  // Copies a token's x to each of its pairs, and pads their rows of x and h.
+  void spread_x(const RouteTable& routes, const Scratch& scratch, std::int64_t token) const {
+    const auto pad = [](void* row, int columns) {
+      std::fill_n(static_cast<std::uint16_t*>(row) + columns, round_up(columns, 32) - columns, 0);
+    };
+    for (int slot = 0; slot < routes.slots(); ++slot) {
+      if (routes.local_expert(token, slot) < 0) continue;
+      const int position = scratch.positions[token * routes.slots() + slot];
+      std::memcpy(scratch.sorted_x[position], scratch.x[token], 2UL * spec_.hidden);
+      pad(scratch.sorted_x[position], spec_.hidden);
+      pad(scratch.h[position], spec_.intermediate);
+    }
+  }
+
+  void hand_over_h(std::uint16_t* out, const Scratch& scratch, std::int64_t row) const {
+    const std::size_t columns = spec_.intermediate;
+    out += scratch.sorted.pairs[row] * columns;
+    if (kernel_.geometry.paired) {
+      std::memcpy(out, scratch.h[row], 2 * columns);
+    } else {
+      write_values({static_cast<const float*>(scratch.h[row]), columns}, out, DType::kBFloat16, 0);
+    }
+  }
+
+  void quantize_h(const Scratch& scratch, std::int64_t row) const {
     const std::span values = scratch.staging.subspan(row * spec_.intermediate, spec_.intermediate);
     const Matrix h{.element = kernel_.geometry.paired ? Element::kBf16 : Element::kFp32,
                    .data = static_cast<const std::uint8_t*>(scratch.h[row])};
@@ -207,8 +233,10 @@ class CpuBackend final : public Backend {
   };
 
   template <typename Describe>
-  void multiply(const PackedWeights& weights, ActivationKind activation,
-                std::span<const Tile> tiles, const Describe& describe) const {
+  void multiply(const PackedWeights& weights, ActivationKind activation, const Scratch& scratch,
+                const Describe& describe) const {
+    const std::span<const Tile> tiles = scratch.tiles;
+    const bool is_first = &weights == &w1_;
     const Geometry& geometry = kernel_.geometry;
     const Schedule schedule(std::ssize(tiles), weights.bands(), geometry.vectors * geometry.lanes,
                             thread_count());
@@ -226,6 +254,11 @@ class CpuBackend final : public Backend {
         input_scales[token] = operands.input_scale;
         outputs[token] = operands.output;
       }
+      std::array<TokenAdapter, kMaxTileTokens> token_adapters;
+      const BandAdapters adapters =
+          scratch.adapters == nullptr
+              ? BandAdapters{}
+              : scratch.adapters->describe(is_first ? 0 : 1, tile, token_adapters.data());
       const int end_output = (band + schedule.bands_per_task) * weights.band_outputs();
       kernel_.run({.format = weights.format(),
                    .weights = weights.band(tile.expert, band),
@@ -234,28 +267,33 @@ class CpuBackend final : public Backend {
                    .tokens = tile.tokens,
                    .inputs = inputs.data(),
                    .input_scales = input_scales.data(),
+                   .input_stride =
+                       static_cast<std::int64_t>((is_first ? scratch.sorted_x : scratch.h).stride),
                    .outputs = outputs.data(),
+                   .adapters = adapters,
                    .skips_panels = free_decoding && tile.tokens <= kMostTokensWithoutPanels,
                    .activation = activation,
                    .params = activation_params_[tile.expert],
                    .gated = is_gated(activation),
-                   .feeds_gemm = &weights == &w1_});
+                   .feeds_gemm = is_first});
     });
   }
 
   void project_up(const Pass& pass, const Scratch& scratch) const {
     const int slots = pass.routes.slots();
     const float scale = bits_per_element(pass.x.element) >= 16 ? x_scale_ : pass.x.expert_scale(0);
-    multiply(w1_, spec_.activation, scratch.tiles, [&](int position) {
+    multiply(w1_, spec_.activation, scratch, [&](int position) {
       const int pair = scratch.sorted.pairs[position];
       const float weight =
           spec_.weight_on_input ? pass.routes.weight(pair / slots, pair % slots) : 1.0F;
-      return PairOperands{scratch.x[pair / slots], scale * weight, scratch.h[position]};
+      const void* x =
+          kernel_.geometry.matrices ? scratch.sorted_x[position] : scratch.x[pair / slots];
+      return PairOperands{x, scale * weight, scratch.h[position]};
     });
   }
 
   void project_down(const Scratch& scratch) const {
-    multiply(w2_, ActivationKind::kIdentity, scratch.tiles, [&](int position) {
+    multiply(w2_, ActivationKind::kIdentity, scratch, [&](int position) {
       return PairOperands{scratch.h[position], h_scale_, scratch.y[scratch.sorted.pairs[position]]};
     });
   }
@@ -295,24 +333,11 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::vector<std::string> all_backends() {
-  std::vector<std::string> names(kInstructionSets.size());
-  std::ranges::transform(kInstructionSets, names.begin(), &InstructionSet::name);
-  return names;
-}
-
-std::vector<std::string> available_backends() {
-  std::vector<std::string> names;
-  for (const InstructionSet& set : kInstructionSets) {
-    if (set.is_available()) names.emplace_back(set.name);
-  }
-  return names;
-}
-
 std::unique_ptr<Backend> make_backend(std::string_view name, const LayerSpec& spec,
                                       const ExpertWeights& weights) {
-  const auto* set = std::ranges::find(kInstructionSets, name, &InstructionSet::name);
-  if (set == kInstructionSets.end() || !set->is_available()) {
+  const std::span sets = instruction_sets();
+  const auto set = std::ranges::find(sets, name, &InstructionSet::name);
+  if (set == sets.end() || !set->is_available()) {
     throw UnsupportedError("this processor cannot run the " + std::string(name) + " back end");
   }
   return std::make_unique<CpuBackend>(*set, spec, weights);

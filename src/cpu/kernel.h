@@ -23,6 +23,10 @@ struct Geometry {
   int lanes;
   int vectors;
   bool paired;  // One instruction multiplies two BF16 columns. Inputs are BF16, or else FP32.
+  // The kernel multiplies whole matrices, with the groups' scales folded into the weights. A task's
+  // inputs are then evenly spaced and padded with zeros to whole cache lines, and kMatrixRows more
+  // rows, of any content, follow them.
+  bool matrices = false;
 };
 
 enum class ScaleKind : std::uint8_t { kNone, kE8M0, kE4M3, kBf16, kFp16, kFp32, kTwoBlocks };
@@ -35,12 +39,16 @@ struct TwoBlocks {
 };
 
 // Kernels decode E4M3 to 1/256 of its value, as FP16 hardware does. Row multipliers make up for it.
+// Matrices take E4M3 codes in full, or small weights would underflow.
 inline constexpr float kE4M3Shortfall = 256.0F;
 
 // The columns that are decoded at once for many tokens, and the group of unscaled formats.
 inline constexpr int kSlabColumns = 128;
 
-inline constexpr int kMaxTileTokens = 192;
+inline constexpr int kMaxTileTokens = 384;
+
+// The most rows that a kernel which reads whole matrices takes at once.
+inline constexpr int kMatrixRows = 16;
 
 struct BandFormat {
   Element element;
@@ -54,6 +62,23 @@ struct BandFormat {
   std::int64_t band_bytes;
 };
 
+inline constexpr int kMaxRank = 128;
+
+// What is added to one token's projections: B * low + delta.
+struct TokenAdapter {
+  const std::uint16_t* b;      // BF16 [rows, rank], or null.
+  const float* low;            // [rank]
+  const std::uint16_t* delta;  // BF16 [rows], or null.
+};
+
+struct BandAdapters {
+  const TokenAdapter* tokens;  // Null: the pass has no adapters.
+  int rank;
+  // Output n has row first_rows[0] + n * row_step. Its up row counts from first_rows[1].
+  int first_rows[2];
+  int row_step;
+};
+
 // Consecutive bands of one expert, times up to kMaxTileTokens inputs.
 struct BandTask {
   BandFormat format;
@@ -64,7 +89,9 @@ struct BandTask {
   int tokens;
   const void* const* inputs;
   const float* input_scales;  // Multiply the sums, before the bias.
+  std::int64_t input_stride;  // In bytes, for a kernel that reads matrices.
   void* const* outputs;
+  BandAdapters adapters;
   bool skips_panels;  // Every register tile decodes the weights for itself.
 
   // A gated band has gate rows in its first vectors, and their up rows in the rest.
@@ -77,6 +104,9 @@ struct BandTask {
 struct BandKernel {
   Geometry geometry;
   void (*run)(const BandTask& task);
+  // out = BF16 matrix * one input. Rows and columns are multiples of 16.
+  void (*multiply_rows)(const std::uint16_t* matrix, int rows, int columns, const void* input,
+                        float* out);
 };
 
 extern const BandKernel kScalarKernel;

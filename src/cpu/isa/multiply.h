@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "cpu/isa/low_rank.h"
 #include "cpu/isa/vectors.h"
 #include "cpu/kernel.h"
 #include "formats/table.h"
@@ -40,12 +41,6 @@ struct Decoded {
   static typename Isa::Operand operand(const std::uint8_t* unit, int step, int vector) {
     return load<typename Isa::Operand>(unit + (step * Isa::kVectors + vector) * kLineBytes);
   }
-};
-
-// One value for each row of a band.
-template <typename Isa>
-struct BandRow {
-  typename Isa::Floats vectors[Isa::kVectors];
 };
 
 // Vector by vector: assigning the whole would keep both out of registers.
@@ -333,20 +328,35 @@ void multiply_band(const BandTask& task, const std::uint8_t* weights, BandRow<Is
   }
 }
 
-// Scales the totals, adds the bias, applies the activation and stores the band's outputs.
+// The end of a band, which turns totals into projections.
+template <typename Isa>
+struct Footer {
+  BandRow<Isa> multipliers;
+  BandRow<Isa> bias;
+
+  Footer(const BandFormat& format, const std::uint8_t* band_end)
+      : multipliers(load<BandRow<Isa>>(band_end - sizeof bias * (format.bias ? 2 : 1))),
+        bias(format.bias ? load<BandRow<Isa>>(band_end - sizeof bias) : BandRow<Isa>{}) {}
+
+  [[nodiscard]] auto project(const BandRow<Isa>& totals, float input_scale, int v) const {
+    return totals.vectors[v] * multipliers.vectors[v] * input_scale + bias.vectors[v];
+  }
+};
+
+// Applies the activation and stores the band's outputs. With adapters, `totals` are projections.
 template <typename Isa, ActivationKind kKind>
 void finish_band(const BandTask& task, const std::uint8_t* band_end, const BandRow<Isa>* totals,
                  int first_output) {
   using Floats = typename Isa::Floats;
   constexpr bool kGated = is_gated(kKind);
   constexpr int kOutputVectors = Isa::kVectors / (kGated ? 2 : 1);
-  const std::uint8_t* footer = band_end - sizeof *totals * (task.format.bias ? 2 : 1);
-  const auto multipliers = load<BandRow<Isa>>(footer);
-  const auto bias = task.format.bias ? load<BandRow<Isa>>(footer + sizeof *totals) : BandRow<Isa>{};
+  const Footer<Isa> footer(task.format, band_end);
+  const bool are_projected = task.adapters.tokens != nullptr;
   const ActivationParams params = task.params;
   for (int t = 0; t < task.tokens; ++t) {
     const auto projected = [&](int v) -> Floats {
-      return totals[t].vectors[v] * multipliers.vectors[v] * task.input_scales[t] + bias.vectors[v];
+      return are_projected ? totals[t].vectors[v]
+                           : footer.project(totals[t], task.input_scales[t], v);
     };
     for (int v = 0; v < kOutputVectors; ++v) {
       const int output = first_output + v * Isa::kLanes;
@@ -369,24 +379,31 @@ constexpr bool kIsNeeded = !every_format([](const FormatInfo& info) {
   return element_of(info.format) != kElement || (kZeroPoints && !takes_zero_points(info.format));
 });
 
-template <typename Isa>
-void run_bands(const BandTask& task) {
+// multiply(element, has zero points, weights, totals) gives the totals of one band.
+template <typename Isa, typename Multiply>
+void for_each_band(const BandTask& task, const Multiply& multiply) {
   const BandFormat& format = task.format;
   const int band_outputs = Isa::kVectors * Isa::kLanes / (task.gated ? 2 : 1);
-  BandRow<Isa> totals[kMaxTileTokens];
+  alignas(kCacheLine) BandRow<Isa> totals[kMaxTileTokens + kMatrixRows];
   const std::uint8_t* weights = task.weights;
   for (int output = task.first_output; output < task.end_output; output += band_outputs) {
-    std::memset(totals, 0, task.tokens * sizeof *totals);
     with_element(format.element, [&](auto element) {
       constexpr Element kElement = decltype(element)::value;
       if constexpr (kIsNeeded<kElement, true>) {
-        if (format.zero_points) return multiply_band<Isa, kElement, true>(task, weights, totals);
+        if (format.zero_points) return multiply(element, std::true_type{}, weights, totals);
       }
-      if constexpr (kIsNeeded<kElement, false>) {
-        multiply_band<Isa, kElement, false>(task, weights, totals);
-      }
+      if constexpr (kIsNeeded<kElement, false>)
+        multiply(element, std::false_type{}, weights, totals);
     });
     weights += format.band_bytes;
+    if (task.adapters.tokens != nullptr) {
+      const Footer<Isa> footer(format, weights);
+      for (int t = 0; t < task.tokens; ++t) {
+        for (int v = 0; v < Isa::kVectors; ++v)
+          totals[t].vectors[v] = footer.project(totals[t], task.input_scales[t], v);
+      }
+      add_adapters<Isa>(task, output, totals);
+    }
     with_activation(task.activation, [&](auto kind) {
       finish_band<Isa, decltype(kind)::value>(task, weights, totals, output);
     });
@@ -394,8 +411,17 @@ void run_bands(const BandTask& task) {
 }
 
 template <typename Isa>
-constexpr BandKernel kKernelFor = {{Isa::kLanes, Isa::kVectors, Isa::kStepColumns == 2},
-                                   run_bands<Isa>};
+void run_bands(const BandTask& task) {
+  for_each_band<Isa>(
+      task, [&](auto element, auto zero_points, const std::uint8_t* weights, BandRow<Isa>* totals) {
+        std::memset(totals, 0, task.tokens * sizeof *totals);
+        multiply_band<Isa, element(), zero_points()>(task, weights, totals);
+      });
+}
+
+template <typename Isa>
+constexpr BandKernel kKernelFor = {
+    {Isa::kLanes, Isa::kVectors, Isa::kStepColumns == 2}, run_bands<Isa>, multiply_rows<Isa>};
 
 }  // namespace
 }  // namespace moefuse::cpu

@@ -26,6 +26,12 @@ struct Vectors {
   // NOLINTEND(modernize-use-using)
 };
 
+// One value for each row of a band.
+template <typename Isa>
+struct BandRow {
+  typename Isa::Floats vectors[Isa::kVectors];
+};
+
 template <typename T>
 T load(const void* from) {
   T value;
