@@ -9,6 +9,7 @@ LIMIT = 0.015
 # Each dialect's name for its list of unquantised layers.
 SKIP_LISTS = {
     "fp8": "ignored_layers",
+    "gptq": "modules_to_not_convert",
     "quark": "exclude",
     "compressed-tensors": "ignore",
     "modelopt": "ignore",
@@ -21,12 +22,14 @@ def with_plain_linears(folder):
     Linear layers stay with the engine, whose release has no CPU kernels for quantised ones.
     """
     draft, checkpoint = Draft.read(folder), Checkpoint(folder)
-    scales = (name for name in draft.tensors if "weight_scale" in name and ".experts." not in name)
+    others = (name for name in draft.tensors if ".experts." not in name)
+    scales = (name for name in others if "weight_scale" in name or name.endswith(".qweight"))
     linears = sorted({name.rpartition(".")[0] for name in scales})
     for linear in linears:
         names = [name for name in draft.tensors if name.startswith(f"{linear}.")]
         parts = {name.rpartition(".")[2]: draft.tensors.pop(name) for name in names}
         codes = parts.get("weight_packed", parts.get("weight"))
+        codes = parts["qweight"].T if codes is None else codes  # GPTQ's.
         columns = codes.shape[1] * {torch.uint8: 2, torch.int32: 8}.get(codes.dtype, 1)
         matrix = checkpoint.matrix(linear, len(codes), columns, "bias" in parts)
         draft.tensors[f"{linear}.weight"] = matrix.dequantize(torch.bfloat16, codes.device)

@@ -31,10 +31,10 @@ def test_the_plugin_does_nothing_until_it_is_switched_on(environment, monkeypatc
         register()
 
 
-def test_another_version_of_vllm_is_refused(environment, monkeypatch):
+def test_an_older_vllm_is_refused(environment, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.34.0"))
     environment("MOEFUSE_VLLM=1")
-    with pytest.raises(RuntimeError, match=f"needs vLLM {VLLM_VERSION}, but this is 0.34.0"):
+    with pytest.raises(RuntimeError, match=f"this is 0.34.0; install vllm=={VLLM_VERSION}"):
         register()
 
 

@@ -8,13 +8,24 @@ from typing import Any
 
 import torch
 
+from moefuse._expert_rows import stack_of_one
 from moefuse._layer import MoE
+from moefuse._layer_arguments import weights_to_native
 from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import refuse_recording
 from moefuse._quantized import from_operands
+from moefuse._shared_expert import SharedExpert
 
 _PARTS = ("data", "scale", "tensor_scale", "zero_point")
 _STATIC_SCALES = ("x_scale", "h_scale")
+
+
+def reload_shared(layer: MoE, shared: SharedExpert) -> None:
+    """Gives the layer's SharedExpert these weights, which may be those that it reads in place."""
+    w1, w2, w1_bias, w2_bias = map(stack_of_one, ("w1", "w2", "bias", "bias"), shared._weights)
+    weights = weights_to_native(w1, w2, w1_bias, w2_bias, shared.x_scale, shared.h_scale)
+    follow_torch_threads()
+    lib.layer_load_shared(layer._anchor, layer._handle, weights)
 
 
 class Stack:

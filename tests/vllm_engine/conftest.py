@@ -1,10 +1,23 @@
+import logging
 from contextlib import suppress
 
 import pytest
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.models import registry
+from vllm.plugins import load_general_plugins
 
 from engine_tools import with_plain_linears
 from samples import Samples
+
+# vLLM would start a process, and import itself again, to look at each model's class.
+registry._run_in_subprocess = lambda function: function()
 
 
 @pytest.fixture
@@ -18,9 +31,33 @@ def checkpoint(vectors, tmp_path):
     return prepare
 
 
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    load_general_plugins()
+    with set_current_vllm_config(VllmConfig()):
+        init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/s", 0, "gloo")
+        initialize_model_parallel()
+    yield
+    cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def config(one_rank):
+    config = VllmConfig()
+    with set_current_vllm_config(config):
+        torch.manual_seed(0)
+        yield config
+
+
+@pytest.fixture
+def caplog_vllm(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
+
+
 @pytest.fixture
 def non_gated_experts(monkeypatch):
-    """vLLM refuses them on a CPU, whatever the kernel, in the last line of this method."""
+    """vLLM 0.35 refuses them on a CPU, whatever the kernel, in the last line of this method."""
     finish = FusedMoEConfig.__post_init__
 
     def finish_anyway(config):

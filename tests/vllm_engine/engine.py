@@ -9,6 +9,9 @@ from vllm.distributed import cleanup_dist_env_and_memory
 
 from checkpoint_tools import relative_error
 from engine_tools import LIMIT
+from vllm_engine import ON_GPU
+
+FP8_LIMIT = 0.08  # A GPU gives FP8 weights FP8 activations.
 
 
 @contextmanager
@@ -25,6 +28,10 @@ def running(folder, **options):
         "logprobs_mode": "raw_logits",
         "enable_prefix_caching": False,
     }
+    if ON_GPU:
+        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4]}
+        defaults |= {"enforce_eager": False, "compilation_config": {"mode": 0, **graphs}}
+        defaults["gpu_memory_utilization"] = 0.02
     gc.freeze()  # vLLM collects garbage often as it starts, and would visit all its modules.
     try:
         llm = LLM(str(folder), **defaults | options)
@@ -61,7 +68,9 @@ def routed_error(llm, expected):
 def assert_right(llm, expected):
     errors = logits_error(llm, expected), routed_error(llm, expected)
     print("error of the logits {:.2%}, of the routed experts {:.2%}".format(*errors))
-    assert all(error < LIMIT for error in errors), errors
+    (plan, *_), *_ = llm.collective_rpc("plans", args=(1,))
+    limit = LIMIT if plan.act_format == "bf16" else FP8_LIMIT
+    assert all(error < limit for error in errors), errors
 
 
 def the_worker(llm):

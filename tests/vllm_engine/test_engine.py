@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from checkpoint_tools import Draft
-from vllm_engine.engine import LIMIT, assert_right, logits_error, routed_error, running, the_worker
+from checkpoint_tools import Draft, random_model
+from vllm_engine.engine import LIMIT, assert_right, routed_error, running, the_worker
 
 FORMATS = {
     "mixtral-bf16": "bf16",
@@ -19,6 +19,16 @@ FORMATS = {
     "qwen3moe-ct-nvfp4": "nvfp4",
     "kimik2-ct-int4-g32": "mxint4",
     "qwen2moe-ct-int4-asym": "int4",
+    "qwen3moe-awq": "int4",
+    "mixtral-gptq": "int4",
+}
+BLOCK = "routing + router GEMM"
+FUSED = {
+    "llama4-bf16": "shared expert",
+    **dict.fromkeys(
+        (name for name in FORMATS if name.startswith(("deepseek", "glm", "kimi"))),
+        f"{BLOCK} + shared expert",
+    ),
 }
 
 
@@ -29,8 +39,9 @@ def test_a_checkpoint_gives_its_known_outputs(checkpoint, name):
         assert_right(llm, expected)
         (plan,) = the_worker(llm).plans(1)
         assert plan.w1_format == plan.w2_format == FORMATS[name]
-        held = the_worker(llm).experts().named_parameters()
-        assert not [name for name, each in held if name.startswith("w") and each.numel()]
+        assert the_worker(llm).method().fusion.describe() == FUSED.get(name, BLOCK)
+        held, packed = the_worker(llm).bytes_held()
+        assert held < 1.1 * packed
 
 
 @pytest.mark.parametrize("name", ["gptoss-mxfp4", "qwen3moe-modelopt-nvfp4", "kimik2-ct-int4-g32"])
@@ -104,23 +115,10 @@ def test_a_compiled_model_is_right(checkpoint, monkeypatch):
         assert the_worker(llm).get_model().model.compiled
 
 
-@pytest.mark.parametrize("name", ["mixtral-bf16", "deepseekv3-quark-mxfp4"])
-def test_a_reload_reaches_the_same_layers(checkpoint, tmp_path, name):
-    folder, expected = checkpoint(name)
-    wrong = Draft.read(folder)
-    wrong.tensors |= {k: v.flip(0) for k, v in wrong.tensors.items() if ".experts." in k}
-    with running(wrong.save(tmp_path / "wrong")) as llm:
-        assert logits_error(llm, expected) > 5 * LIMIT
-        layers = list(the_worker(llm).experts().quant_method.layers)
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-        assert_right(llm, expected)
-        assert the_worker(llm).experts().quant_method.layers == layers
-
-
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("qwen3moe-awq", {}, "quantisation method"),
+        ("mixtral-bf16", {"quantization": "experts_int8"}, "quantisation method"),
         ("mixtral-bf16", {"enable_lora": True}, "LoRA"),
         ("mixtral-bf16", {"moe_backend": "triton"}, "--moe-backend triton"),
         ("mixtral-bf16", {"load_format": "sharded_state"}, "--load-format sharded_state"),
@@ -130,3 +128,12 @@ def test_what_is_not_supported_stops_the_engine(checkpoint, name, options, cause
     message = f"experts: the moefuse plugin does not support .*{cause}.*unset MOEFUSE_VLLM"
     with pytest.raises(NotImplementedError, match=message), running(checkpoint(name)[0], **options):
         pass
+
+
+def test_the_log_says_once_which_layers_are_served(tmp_path, caplog_vllm):
+    sizes = {"num_hidden_layers": 4, "mlp_only_layers": [2], "num_experts": 4, "head_dim": 32}
+    random_model("qwen3_moe", **sizes).bfloat16().save_pretrained(tmp_path)
+    with running(tmp_path) as llm:
+        llm.collective_rpc("reload_weights")
+    (line,) = (each for each in caplog_vllm.messages if each.startswith("moefuse"))
+    assert "(and their routing + router GEMM) in model.layers.{0-1,3}.mlp.experts," in line

@@ -2,41 +2,19 @@
 
 import pytest
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import (
-    cleanup_dist_env_and_memory,
-    init_distributed_environment,
-    initialize_model_parallel,
-)
+import vllm
 from vllm.model_executor.layers import activation as theirs
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.plugins import load_general_plugins
 
 import moefuse as mf
 from checkpoint_tools import random_fp8_draft, relative_error
+from moefuse.integrations._vllm import register
 from vllm_engine.engine import LIMIT
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 7, 2, 64, 96, 24
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    load_general_plugins()
-    with set_current_vllm_config(VllmConfig()):
-        init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/s", 0, "gloo")
-        initialize_model_parallel()
-    yield
-    cleanup_dist_env_and_memory()
-
-
-@pytest.fixture(autouse=True)
-def config():
-    config = VllmConfig()
-    with set_current_vllm_config(config):
-        torch.manual_seed(0)
-        yield config
+pytestmark = pytest.mark.usefixtures("config")
 
 
 def build(**options):
@@ -180,9 +158,8 @@ def test_an_activation_that_moefuse_lacks_is_refused(name):
 def test_adaptive_activations_need_four_bit_experts(monkeypatch, format):
     monkeypatch.setenv("MOEFUSE_ACT_FORMAT", "adaptive")
     fp8 = Fp8Config(is_checkpoint_fp8_serialized=True)
-    layer = build(quant_config=None if format == "bf16" else fp8)
     with pytest.raises(NotImplementedError, match=f"^experts: .*{format}.*MOEFUSE_ACT_FORMAT"):
-        load(layer)
+        build(quant_config=None if format == "bf16" else fp8)
 
 
 def test_a_layer_that_was_left_unquantised_keeps_bf16_activations(monkeypatch):
@@ -192,16 +169,22 @@ def test_a_layer_that_was_left_unquantised_keeps_bf16_activations(monkeypatch):
     assert layer.quant_method.layers[0].act_format == "bf16"
 
 
-def test_offloading_is_refused(config):
+def test_offloading_by_copies_is_refused(config, monkeypatch):
     config.offload_config.uva.cpu_offload_gb = 1
-    with pytest.raises(NotImplementedError, match="does not support weight offloading"):
+    monkeypatch.setenv("VLLM_WEIGHT_OFFLOADING_DISABLE_UVA", "1")
+    with pytest.raises(NotImplementedError, match="DISABLE_UVA; leave it out, or unset"):
         build()
 
 
-def test_direct_reloads_are_refused(monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    with pytest.raises(NotImplementedError, match="set VLLM_RELOAD_MODE=layerwise"):
-        build()
+def test_the_check_of_a_newer_release_passes_this_one_and_names_a_change(monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    with pytest.warns(RuntimeWarning, match="this is 0.99.0; the interfaces .* look unchanged"):
+        register()
+    monkeypatch.setattr(RoutedExperts, "get_expert_weights", lambda self, kind: [])
+    monkeypatch.delattr(moe_config.FusedMoEConfig, "swiglu_limit")
+    message = r"get_expert_weights now takes \(self, kind\); FusedMoEConfig.swiglu_limit is gone"
+    with pytest.raises(RuntimeError, match=message):
+        register()
 
 
 def test_a_model_that_chooses_its_own_method_is_refused():

@@ -11,7 +11,7 @@ from vllm_engine.engine import LIMIT, logits_error, running, the_worker
 from written import FORMATS, quantize, save_qwen
 
 CASES = [
-    *(("qwen", format) for format in FORMATS if format != "mxfp8"),  # The plugin refuses that one.
+    *(("qwen", format) for format in FORMATS),
     ("granite", "mxint4"),
     ("mixtral-bf16", "nvfp4"),
     ("llama4-bf16", "fp8_channel"),

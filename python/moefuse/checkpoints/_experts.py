@@ -13,7 +13,7 @@ from moefuse.checkpoints._matrix import Expert, describe, require_one_w1_format
 from moefuse.checkpoints._mixed import MixedMoE
 from moefuse.checkpoints._stack import count_bytes, stack
 
-_WIDTH_UNIT = 16
+WIDTH_UNIT = 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def cut_width(expert: Expert, share: Share) -> Expert | None:
     if share == WHOLE:
         return expert
     *w1, down = expert
-    columns = share.of(down.shape[1], math.lcm(_WIDTH_UNIT, down.column_unit))
+    columns = share.of(down.shape[1], math.lcm(WIDTH_UNIT, down.column_unit))
     if not columns:
         return None
     if share.index:  # The ranks' outputs are summed, and the output bias counts once.
@@ -108,11 +108,14 @@ class Source:
         read: Callable[[int], Expert | None],
         name: Callable[[int], str],
         device: torch.device,
+        keep_zero_points: bool = False,
     ) -> None:
         require_one_w1_format(first, name(0))
         self._first, self._count, self._read, self._name = first, count, read, name
         self._device = device
-        self._zero_points = _needed_zero_points(self._experts())
+        self._zero_points = (
+            (True, True) if keep_zero_points else _needed_zero_points(self._experts())
+        )
 
     @classmethod
     def open(
@@ -121,10 +124,11 @@ class Source:
         read: Callable[[int], Expert | None],
         name: Callable[[int], str],
         device: torch.device,
+        keep_zero_points: bool = False,
     ) -> "Source | None":
         """None if this rank holds nothing."""
         first = read(0) if count else None
-        return None if first is None else cls(first, count, read, name, device)
+        return None if first is None else cls(first, count, read, name, device, keep_zero_points)
 
     def _experts(self, start: int = 0) -> Iterator[Expert]:
         first = self._first

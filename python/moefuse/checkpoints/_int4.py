@@ -134,6 +134,18 @@ def read_awq(stored: Stored, group_sizes: Collection[int]) -> Matrix:
     return _matrix(stored, codes, stored.take("scales", FLOATS, groups, outputs).T, zeros.T)
 
 
+def read_bytes(stored: Stored) -> Matrix:
+    """What vLLM makes of AWQ and GPTQ: two codes to a byte along K, two zero points along N."""
+    rows = stored.shape[0]
+    data = stored.take("qweight", (torch.uint8,), rows, stored.groups(2))
+    groups = stored.peek("scales").shape[-1]
+    zeros = None
+    if "qzeros" in stored:
+        zeros = _nibbles(stored.take("qzeros", (torch.uint8,), rows // 2, groups).T).T
+    scale = stored.take("scales", FLOATS, rows, groups)
+    return _matrix(stored, _codes_along_k(data.view(torch.int32)), scale, zeros)
+
+
 def read_quark(
     stored: Stored, group_size: int, signed: bool, symmetric: bool, reordered: bool
 ) -> Matrix:

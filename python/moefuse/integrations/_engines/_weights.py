@@ -4,6 +4,7 @@ An engine stacks each tensor of the checkpoint over the experts, as w13_ROLE (ga
 w2_ROLE. One expert's gate, up or down is then what the checkpoint held, cut for this rank.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from moefuse.checkpoints._dialects import Reader
-from moefuse.checkpoints._experts import Source
+from moefuse.checkpoints._experts import WIDTH_UNIT, Source
 from moefuse.checkpoints._files import Files
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._matrix import FLOATS, Expert, Matrix, Stored
@@ -48,6 +49,10 @@ def read_fp8_shard(stored: Stored, step: int, start: int) -> Matrix:
     )
 
 
+def is_read(name: str) -> bool:
+    return name.partition("_")[2] not in _UNUSED_ROLES
+
+
 def expert_parameters(layer: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     found = layer.named_parameters(recurse=False)
     return {name: parameter for name, parameter in found if name.startswith(("w13_", "w2_"))}
@@ -72,6 +77,38 @@ class _Tensors(Files):
         return f"the engine's {name}"
 
 
+def _padded(matrix: Matrix, axis: int, filled: int, size: int) -> Matrix:
+    """The first `filled` rows or columns, and then zeros up to `size`."""
+
+    def resize(part: torch.Tensor, each: int, shift: int = 0) -> torch.Tensor:
+        """`each` rows or columns share one of the part's elements."""
+        shape, kept = list(part.shape), -(-(filled + shift) // each)
+        shape[axis] = -(-(size + shift) // each)
+        result = part.new_zeros(shape)
+        result.narrow(axis, 0, kept).copy_(part.narrow(axis, 0, kept))
+        return result
+
+    # One scale for a whole row serves its new columns too.
+    is_channel = axis == 1 and matrix.format == "fp8_channel"
+    scale, zero_point = (
+        part
+        if part is None or is_channel
+        else resize(part, matrix.block[axis], matrix.block_offset[axis])
+        for part in (matrix.scale, matrix.zero_point)
+    )
+    data = matrix.data()
+    codes = Matrix.of(matrix.format, resize(data, matrix.shape[axis] // data.shape[axis]))
+    return replace(
+        matrix,
+        shape=codes.shape,
+        codes=codes.codes,
+        scale=scale,
+        block=(1, size) if is_channel else matrix.block,
+        zero_point=zero_point,
+        bias=matrix.bias if matrix.bias is None or axis else resize(matrix.bias, 1),
+    )
+
+
 @dataclass(frozen=True)
 class Stacks:
     """One rank's experts, as an engine holds them."""
@@ -83,6 +120,7 @@ class Stacks:
     width: int  # This rank's part of I.
     gate_up: Literal["gate_first", "up_first", "interleaved"] | None  # None if there is no gate.
     output_axis: int = 0  # Where one expert's tensors join gate and up: -1 for AWQ and GPTQ.
+    filled: int | None = None  # How much of the width is not the engine's padding, if not all.
 
     def _halves(self, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.gate_up is None:
@@ -99,7 +137,7 @@ class Stacks:
         tensors: dict[str, torch.Tensor] = {}
         for name, stack in self.tensors.items():
             matrix, _, role = name.partition("_")
-            if role not in _UNUSED_ROLES:
+            if is_read(name):
                 tensor = stack.detach()[index]
                 parts = {"down": tensor} if matrix == "w2" else self._halves(tensor)
                 tensors |= {f"{prefix}.{key}.{role}": part for key, part in parts.items()}
@@ -113,7 +151,13 @@ class Stacks:
             stored.finish()
             return matrix
 
-        return tuple(map(projection, ("gate", "up", "down") if self.gate_up else ("up", "down")))
+        *w1, down = map(projection, ("gate", "up", "down") if self.gate_up else ("up", "down"))
+        filled = self.width if self.filled is None else self.filled
+        unit = math.lcm(WIDTH_UNIT, down.column_unit)
+        width = max(filled + -filled % unit, unit)
+        if width == filled == self.width:
+            return (*w1, down)
+        return (*(_padded(each, 0, filled, width) for each in w1), _padded(down, 1, filled, width))
 
     def source(self, held: range, device: torch.device) -> Source:
         """The local experts in `held`, to stack or to build a layer from."""
@@ -122,6 +166,7 @@ class Stacks:
             lambda index: self.expert(held[index]),
             lambda index: f"{self.name}.{held[index]}",
             device,
+            keep_zero_points=True,  # Rows must suit other ranks' experts, and later loads.
         )
         if source is None:
             raise NotImplementedError(f"{self.name}: this rank holds no expert")

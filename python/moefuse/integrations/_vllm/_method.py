@@ -1,46 +1,36 @@
 """Takes over the method that vLLM chooses for a layer's routed experts.
 
-The method keeps its own `create_weights`, so vLLM's loaders work as ever. Routing, shared experts
-and the reductions between ranks stay with vLLM too.
+The method keeps its own `create_weights`, so vLLM's loaders work as ever. The reductions between
+ranks stay with vLLM too.
 """
 
-import os
-from functools import cache, partial, wraps
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import (
-    FusedMoEMethodBase,
-    RoutedExperts,
-    UnquantizedFusedMoEMethod,
-)
-from vllm.model_executor.layers.quantization.online.requantization import (
-    skip_checkpoint_backend_selection,
-)
-from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, UnquantizedFusedMoEMethod
 
 from moefuse._activation import Activation
 from moefuse._layer import MoE
+from moefuse._layer_state import reload_shared
 from moefuse._router import Routes
-from moefuse.checkpoints._dialects import Reader
 from moefuse.checkpoints._experts import Share
+from moefuse.integrations._engines._rows import Rows
 from moefuse.integrations._engines._settings import (
     ACT_FORMAT,
     ALLOW_REQUANTIZE,
-    VARIABLES,
+    Settings,
     read_settings,
 )
-from moefuse.integrations._engines._weights import Stacks, expert_parameters
-from moefuse.integrations._vllm import SWITCH
-from moefuse.integrations._vllm._dialects import find_reader
+from moefuse.integrations._engines._weights import Stacks, expert_parameters, is_read
+from moefuse.integrations._vllm._dialects import Dialect, find_dialect
+from moefuse.integrations._vllm._fusion import Fusion
+from moefuse.integrations._vllm._log import log_when_all_are_loaded
+from moefuse.integrations._vllm._refusals import refusal, refuse_engine_options
 
-_logger = init_logger("vllm.moefuse")
-_MX_GROUP = 32
-# These hold weights in the layout of whichever kernel saved them.
-_KERNEL_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded")
 _PLAIN_ACTIVATIONS = {
     "gelu": "geglu",
     "gelu_tanh": "geglu_tanh",
@@ -66,111 +56,175 @@ def translate_activation(moe: Any) -> Activation:
     raise NotImplementedError(f"the activation {name}" + " without linear_beta" * (name == "situ"))
 
 
-def _refuse_engine_options(layer: Any, moe: Any) -> None:
-    """Each of these moves or edits the experts' parameters, or wants another kernel."""
-    config, parallel = get_current_vllm_config(), moe.moe_parallel_config
-    offload, load_format = config.offload_config, config.load_config.load_format
-    options = {
-        "LoRA": moe.is_lora_enabled,
-        "expert load balancing (EPLB)": parallel.enable_eplb,
-        "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
-        "sleep mode": getattr(config.model_config, "enable_sleep_mode", False),
-        "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "direct weight reloads (set VLLM_RELOAD_MODE=layerwise)": direct_reload_enabled(),
-        f"--load-format {load_format}": load_format in _KERNEL_LOAD_FORMATS,
-        "--monokernel": config.kernel_config.monokernel,
-        "fused shared experts": layer.expert_map_manager.num_fused_shared_experts,
-        f"--moe-backend {moe.moe_backend}": moe.moe_backend != "auto",
-        f"--all2all-backend {parallel.all2all_backend}": parallel.use_all2all_kernels
-        and not parallel.use_ag_rs_all2all_kernels,
-    }
-    for name, is_set in options.items():
-        if is_set:
-            raise NotImplementedError(name)
+def _allow_dummies(parameters: Mapping[str, Any]) -> None:
+    """vLLM's dummy values may be negative, and a whole matrix's scale must not be."""
+    for name, parameter in parameters.items():
+        if "scale" in name and parameter.dtype == torch.float32 and parameter.ndim <= 2:
+            parameter.dummy_weight_value = 1.0
 
 
 class ServedByMoefuse(FusedMoEMethodBase):
     """Overrides everything in one of vLLM's methods that depends on its choice of kernel."""
 
-    is_monolithic = False
     accepts_quantized_input = False
-    supports_eplb = False
+    supports_eplb = True
     supports_pre_processed_weights = False
     skip_forward_padding = False
     has_unpadded_output = False
     topk_indices_dtype = torch.int32
 
     moe: Any
-    reader: Reader
+    name: str
+    dialect: Dialect
     activation: Activation
-    is_left_out: bool  # Whether these are unquantised experts of a quantised model.
-    layers: list[MoE]  # One for each slice of the experts.
+    settings: Settings
+    act_format: str
+    slices: list[range]  # Of the local experts.
+    layers: list[MoE]  # One for each slice. Calls take them from `bound_layers`.
+    rows: Rows
+    fusion: Fusion
+    has_met_block: bool
+    model_layers: Mapping[str, Any]
 
-    def maybe_roundup_sizes(
-        self, hidden: int, width: int, *unused: object, **more: object
-    ) -> tuple[int, int]:
-        # gpt-oss's MXFP4 loader gives each rank whole groups, and leaves the rest zero.
-        if self._interleaved and "mxfp4" in getattr(self, "weight_dtype", ""):
-            width += -width % _MX_GROUP
-        return hidden, width
-
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        return None
+    @property
+    def is_monolithic(self) -> bool:
+        return self.fusion.router is not None
 
     @property
     def _interleaved(self) -> bool:
         return bool(self.moe.activation.value == "swigluoai")
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """Packs the experts and frees vLLM's copy. After a reload, no address changes."""
-        parameters = expert_parameters(layer)
-        if not any(parameter.numel() for parameter in parameters.values()):
-            return  # Nothing was loaded since the last call.
-        device = next(iter(parameters.values())).device
-        settings = read_settings()
-        count = layer.local_num_experts
-        slices = len(self.layers) or settings.count_slices(count)
-        slots = range(count) if layer.expert_map is None else layer.expert_map.tolist()
-        order: Any = "interleaved" if self._interleaved else "gate_first"
-        sizes = self.moe.hidden_dim, self.moe.intermediate_size_per_partition
-        gate_up = order if self.moe.is_act_and_mul else None
-        stacks = Stacks(layer.layer_name, parameters, self.reader, *sizes, gate_up)
-        for index in range(slices):
-            held = Share(index, slices).of(count)
-            stacked = stacks.source(held, device).stacked()
-            if index < len(self.layers):
-                self.layers[index].load_weights(**stacked)
-                continue
-            try:
-                built = MoE(
-                    **stacked,
-                    activation=self.activation,
-                    expert_map=[slot - held.start if slot in held else -1 for slot in slots],
-                    weight_on_input=layer.apply_router_weight_on_input,
-                    act_format="auto" if self.is_left_out else settings.act_format,
-                    allow_requantize=settings.allow_requantize,
-                    slice_tokens=settings.slice_tokens,
-                    chunk_table=settings.chunk_table,
-                    batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
-                )
-            except (ValueError, NotImplementedError) as error:
-                if settings.act_format != "adaptive":
-                    raise
-                raise type(error)(
-                    f"{layer.layer_name}: {error}. In vLLM, {ACT_FORMAT} sets act_format and "
-                    f"{ALLOW_REQUANTIZE}=1 sets allow_requantize"
-                ) from error
-            self.layers.append(built)
-        for name, parameter in parameters.items():
-            empty = torch.empty(0, dtype=parameter.dtype, device=device)
-            setattr(layer, name, torch.nn.Parameter(empty, requires_grad=False))
-        plan = self.layers[0].plan(1, self.moe.experts_per_token)
-        _logger.info_once(
-            "moefuse serves %s experts with %s activations on its %s back end.",
-            plan.w1_format,
-            self.layers[0].act_format,
-            plan.backend,
+    def maybe_roundup_sizes(
+        self,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        act_dtype: torch.dtype,
+        moe_parallel_config: Any,
+    ) -> tuple[int, int]:
+        """Has vLLM's loader give each rank whole scale groups. The last ranks then hold fewer."""
+        moe, group = self.moe, self.dialect.group
+        hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(
+            self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
         )
+        # gpt-oss's MXFP4 loader always does so.
+        is_gpt_oss = self._interleaved and "mxfp4" in getattr(self, "weight_dtype", "")
+        if width % group and moe.tp_size > 1 and not is_gpt_oss:
+            if moe.has_bias or moe.is_lora_enabled or moe.intermediate_size % group:
+                raise refusal(
+                    self.name,
+                    f"{moe.tp_size} ranks that cut scale groups of {group}, with biases, with LoRA "
+                    "or with a partial group",
+                    "add --enable-expert-parallel",
+                )
+            moe.tp_shard_with_padding = True
+        return hidden, width + -width % group
+
+    def _stacks(self, tensors: Mapping[str, torch.Tensor]) -> Stacks:
+        moe, width = self.moe, self.moe.intermediate_size_per_partition
+        if moe.tp_shard_with_padding:
+            filled = min(max(moe.intermediate_size - moe.tp_rank * width, 0), width)
+        else:
+            filled = width if self._interleaved else moe.intermediate_size_per_partition_unpadded
+        order: Any = "interleaved" if self._interleaved else "gate_first"
+        read, axis = self.dialect.read, self.dialect.output_axis
+        gate_up = order if moe.is_act_and_mul else None
+        return Stacks(self.name, tensors, read, moe.hidden_dim, width, gate_up, axis, filled)
+
+    def _build(self, layer: Any, weights: dict[str, Any], **options: Any) -> MoE:
+        try:
+            return MoE(
+                **weights,
+                **options,
+                activation=self.activation,
+                weight_on_input=layer.apply_router_weight_on_input,
+                act_format=self.act_format,
+                allow_requantize=self.settings.allow_requantize,
+                slice_tokens=self.settings.slice_tokens,
+                chunk_table=self.settings.chunk_table,
+                batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            )
+        except (ValueError, NotImplementedError) as error:
+            hint = (
+                f". In vLLM, {ACT_FORMAT} sets act_format and {ALLOW_REQUANTIZE}=1 sets "
+                "allow_requantize"
+            )
+            raise type(error)(
+                f"{self.name}: {error}{hint * (self.act_format == 'adaptive')}"
+            ) from error
+
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
+        """A layer of one expert shows how large the rows are, and refuses what cannot run."""
+        super().create_weights(layer, *arguments, **options)
+        found = expert_parameters(layer).items()
+        parameters = {name: each for name, each in found if is_read(name) and each.numel()}
+        device = torch.device(self.moe.device)
+        ones = {
+            name: torch.ones(1, *each.shape[1:], device=device).to(each.dtype)
+            for name, each in parameters.items()
+        }
+        sample = self._build(layer, self._stacks(ones).source(range(1), device).stacked())
+        row_bytes = {name: rows.shape[1] for name, rows in sample.expert_tensors().items()}
+        self.rows = Rows(parameters, row_bytes, [len(held) for held in self.slices])
+        _allow_dummies(parameters)
+        for parameter in parameters.values():
+            parameter.fill_on_reload = True  # What a loader skips must not be left as rows.
+
+    def meet(self, block: Any, runner: Any) -> None:
+        if self.has_met_block:
+            return
+        self.has_met_block = True
+        self.fusion = Fusion.take_from(block, runner, len(self.slices) == 1)
+        if self.fusion.shared is not None:
+            _allow_dummies(dict(self.fusion.shared.named_parameters()))
+            # vLLM calls this after each load, once all the model's modules have their weights.
+            runner.process_weights_after_loading = self._refresh_shared
+
+    def _refresh_shared(self) -> None:
+        shared = self.fusion.build_shared(self.name, self.act_format)
+        assert shared is not None
+        reload_shared(self.layers[0], shared)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Packs the experts over what was loaded. After a reload, no address changes."""
+        parameters = {name: getattr(layer, name) for name in self.rows.names}
+        if self.rows.is_packed(parameters):
+            return  # Nothing was loaded since the last call.
+        stacks, device = self._stacks(parameters), parameters[self.rows.names[0]].device
+        copies = [stacks.source(held, device).stacked() for held in self.slices]
+        for holder in self.rows.take_over(parameters):
+            vars(holder).pop("_vllm_is_uva_offloaded", None)  # So vLLM offloads it again.
+        if self.layers:
+            for each, weights in zip(self.bound_layers(layer), copies, strict=True):
+                each.load_weights(**weights)
+            return
+        for held, weights, rows in zip(self.slices, copies, self.rows.tensors(), strict=True):
+            built = self._build(
+                layer,
+                weights,
+                expert_tensors=rows,
+                expert_map=self._expert_map(layer, held),
+                router=self.fusion.build_router(),
+                shared=self.fusion.build_shared(self.name, self.act_format),
+            )
+            self.layers.append(built)
+        self.rows.follow(self.layers)
+        log_when_all_are_loaded(self.model_layers)
+
+    def _expert_map(self, layer: Any, held: range) -> list[int] | None:
+        if layer.expert_map is None and len(self.slices) == 1:
+            return None
+        theirs = layer.expert_map
+        slots = range(layer.local_num_experts) if theirs is None else theirs.tolist()
+        return [slot - held.start if slot in held else -1 for slot in slots]
+
+    def bound_layers(self, layer: Any) -> list[MoE]:
+        """Offloading moves the rows after they are packed."""
+        if not torch.compiler.is_compiling():  # Only on a CPU, where nothing is offloaded.
+            self.rows.follow(self.layers)
+        return self.layers
 
     def apply(
         self,
@@ -181,13 +235,26 @@ class ServedByMoefuse(FusedMoEMethodBase):
         shared_experts: object = None,
         shared_experts_input: object = None,
     ) -> torch.Tensor:
-        """This rank's part of the routed sum. vLLM's runner calls the shared experts itself."""
+        """This rank's part of the sum. Any shared expert that the runner has kept, it calls."""
         routes = Routes(topk_ids, topk_weights)
-        first, *others = self.layers
+        first, *others = self.bound_layers(layer)
         if not others:
             return first(x, routes)
         wide = x.float()  # So that the slices add up in FP32.
         return sum((each(wide, routes) for each in others), first(wide, routes)).to(x.dtype)
+
+    def apply_monolithic(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Where the layer has the gate, `router_logits` is only a placeholder."""
+        (block,) = self.bound_layers(layer)
+        logits = router_logits if self.fusion.gate is None else None
+        is_hash = block.router is not None and block.router.table is not None
+        return block(x, logits, input_ids=input_ids if is_hash else None)
 
 
 @cache
@@ -196,44 +263,28 @@ def _served_class(stock: type) -> type:
     return type(stock.__name__, (ServedByMoefuse, stock), {})
 
 
-def _refusal(prefix: str, what: object) -> NotImplementedError:
-    return NotImplementedError(
-        f"{prefix}: the moefuse plugin does not support {what}; "
-        f"unset {SWITCH} to use vLLM's kernels"
+def serve(method: Any, layer: Any) -> None:
+    """Makes vLLM's method one that moefuse serves, or raises."""
+    moe, name, settings = layer.moe_config, layer.layer_name, read_settings()
+    refuse_engine_options(name, layer, moe, settings)
+    try:
+        dialect, activation = find_dialect(method), translate_activation(moe)
+    except NotImplementedError as error:
+        raise refusal(name, error) from None
+    is_left_out = layer.quant_config is not None and isinstance(method, UnquantizedFusedMoEMethod)
+    count = settings.count_slices(moe.num_local_experts)
+    stock: type = type(method)
+    method.__class__ = _served_class(stock)
+    vars(method).update(
+        name=name,
+        dialect=dialect,
+        activation=activation,
+        settings=settings,
+        act_format="auto" if is_left_out else settings.act_format,
+        slices=[Share(index, count).of(moe.num_local_experts) for index in range(count)],
+        layers=[],
+        fusion=Fusion(),
+        has_met_block=False,
+        model_layers=get_current_vllm_config().compilation_config.static_forward_context,
+        experts_cls=ServedByMoefuse,  # vLLM's log gives this as the kernel's name.
     )
-
-
-@cache
-def install() -> None:
-    """vLLM's registry of replacement layers misses subclasses, such as gpt-oss's; this does not."""
-    build_stock, choose_stock = RoutedExperts.__init__, RoutedExperts._get_quant_method
-
-    def choose(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
-        # vLLM need not have a kernel of its own for this format on this device.
-        with skip_checkpoint_backend_selection():
-            method = choose_stock(layer, prefix, quant_config, moe_config)
-        try:
-            _refuse_engine_options(layer, moe_config)
-            reader, activation = find_reader(method), translate_activation(moe_config)
-        except NotImplementedError as error:
-            raise _refusal(prefix, error) from None
-        stock: type = type(method)
-        method.__class__ = _served_class(stock)
-        method.reader, method.activation, method.layers = reader, activation, []
-        method.is_left_out = quant_config is not None and isinstance(
-            method, UnquantizedFusedMoEMethod
-        )
-        method.experts_cls = ServedByMoefuse  # vLLM's log gives this as the kernel's name.
-        return method
-
-    @wraps(build_stock)
-    def build(layer: Any, layer_name: str, *arguments: Any, **options: Any) -> None:
-        # A model that chooses its own method has maths that the layer's config does not show.
-        if type(layer)._get_quant_method is not choose:
-            raise _refusal(layer_name, type(layer).__name__)
-        build_stock(layer, layer_name, *arguments, **options)
-
-    RoutedExperts.__init__, RoutedExperts._get_quant_method = build, choose
-    # vLLM then accepts these names, and keys its cache of compiled graphs by their values.
-    for name in (SWITCH, *VARIABLES):
-        envs.environment_variables.setdefault(name, partial(os.getenv, name))

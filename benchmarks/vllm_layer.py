@@ -1,0 +1,372 @@
+"""GPU time of a decoder layer in vLLM, with its own kernels and with the plugin.
+
+The weights are random, in a released model's shape, and only the routed experts are quantised.
+Each engine has a process of its own, and draws the same checkpoint on the GPU as it loads. They all
+start at once, and are timed one at a time. The exit status says whether log-probabilities agree.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+BATCHES = (1, 8, 64)
+CONTEXT, SHORT, LONG, PREFILL, REPEATS = 32, 4, 36, 8192, 3
+VOCABULARY = 2048
+LARGEST_GAP = 0.05  # Of the median, between log-probabilities that vary by about 1.
+
+_QWEN = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_LINEARS = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate"]
+_LINEARS += [f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "ignored_layers": [f"model.layers.{i}.{name}" for i in range(8) for name in _LINEARS],
+}
+_INT4_WEIGHTS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"experts": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "qwen3-30b-fp8": _QWEN | {"quantization_config": _FP8},
+    "qwen3-30b-int4": _QWEN | {"quantization_config": _INT4},
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 8,
+        "hidden_size": 2880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "intermediate_size": 2880,
+        "sliding_window": 128,
+        "attention_bias": True,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+    "glm-4.5-air-fp8": {
+        "architectures": ["Glm4MoeForCausalLM"],
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 4,
+        "hidden_size": 4096,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "n_routed_experts": 128,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408,
+        "first_k_dense_replace": 0,
+        "attention_bias": True,
+        "quantization_config": _FP8,
+    },
+}
+MEAN_OF = tuple(MODELS)[:3]  # The last is there for its shared expert.
+
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+
+def normal(*shape: int, deviation: float | None = None) -> torch.Tensor:
+    return (torch.randn(shape) * (deviation or shape[-1] ** -0.5)).bfloat16()
+
+
+def random_bytes(*shape: int) -> torch.Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def projection(method: str, experts: int, rows: int, columns: int) -> dict[str, torch.Tensor]:
+    """Its tensors by role, for all the experts, with values of about 1 / sqrt(columns)."""
+
+    def scales(deviation: float, *shape: int) -> torch.Tensor:
+        return (0.75 + torch.rand(experts, *shape) / 2) / deviation / columns**0.5
+
+    if method == "fp8":
+        codes = torch.empty(experts, rows, columns, dtype=torch.float8_e4m3fn)
+        for each in codes:
+            each.copy_(normal(rows, columns, deviation=64).clamp(-448, 448))
+        return {"weight": codes, "weight_scale_inv": scales(64, rows // 128, columns // 128)}
+    codes = random_bytes(experts, rows, columns // 2)
+    if method == "mxfp4":
+        exponents = scales(3, rows, columns // 32).log2().round() + 127
+        return {"blocks": codes.unflatten(2, (-1, 16)), "scales": exponents.to(torch.uint8)}
+    for nibble, zero in ((0x0F, 0x08), (0xF0, 0x80)):  # Without -8, the mean is 0.
+        codes |= (codes & nibble == 0).to(torch.uint8) * zero
+    scale = scales(4, rows, columns // 128).bfloat16()
+    shape = torch.tensor([[rows, columns]] * experts)
+    return {"weight_packed": codes.view(torch.int32), "weight_scale": scale, "weight_shape": shape}
+
+
+def moe_block(config: dict[str, Any]) -> Tensors:
+    hidden, method = config["hidden_size"], config["quantization_config"]["quant_method"]
+    if config["model_type"] == "gpt_oss":
+        experts, width = config["num_local_experts"], config["intermediate_size"]
+        yield "router.weight", normal(experts, hidden)
+        yield "router.bias", normal(experts, deviation=0.05)
+        for name, shape in {"gate_up": (2 * width, hidden), "down": (hidden, width)}.items():
+            yield f"experts.{name}_proj_bias", normal(experts, shape[0], deviation=0.05)
+            for role, stack in projection(method, experts, *shape).items():
+                yield f"experts.{name}_proj_{role}", stack
+        return
+    experts = config.get("num_experts") or config["n_routed_experts"]
+    width = config["moe_intermediate_size"]
+    yield "gate.weight", normal(experts, hidden)
+    if "n_shared_experts" in config:
+        yield "gate.e_score_correction_bias", torch.randn(experts) / 100
+    for name in ("gate", "up", "down"):
+        shape = (hidden, width) if name == "down" else (width, hidden)
+        if "n_shared_experts" in config:
+            yield f"shared_experts.{name}_proj.weight", normal(*shape)
+        for role, stack in projection(method, experts, *shape).items():
+            yield from ((f"experts.{e}.{name}_proj.{role}", each) for e, each in enumerate(stack))
+
+
+def decoder_layer(config: dict[str, Any]) -> Tensors:
+    hidden, heads, size = (
+        config[key] for key in ("hidden_size", "num_attention_heads", "head_dim")
+    )
+    keys = (config["num_key_value_heads"] * size, hidden)
+    shapes = {"q": (heads * size, hidden), "k": keys, "v": keys, "o": (hidden, heads * size)}
+    for name, shape in shapes.items():
+        # A small output keeps the tokens apart, as in a trained model, and so their routes.
+        yield f"self_attn.{name}_proj.weight", normal(*shape) / (4 if name == "o" else 1)
+        if config.get("attention_bias") and (name != "o" or config["model_type"] == "gpt_oss"):
+            yield f"self_attn.{name}_proj.bias", normal(shape[0], deviation=0.05)
+    if config["model_type"] == "gpt_oss":
+        yield "self_attn.sinks", normal(heads)
+    if config["model_type"] == "qwen3_moe":
+        yield from ((f"self_attn.{name}_norm.weight", torch.ones(size)) for name in "qk")
+    for name in ("input", "post_attention"):
+        yield f"{name}_layernorm.weight", torch.ones(hidden)
+    yield from ((f"mlp.{name}", tensor) for name, tensor in moe_block(config))
+
+
+def checkpoint(config: dict[str, Any], device: torch.device) -> Tensors:
+    torch.manual_seed(0)
+    hidden = config["hidden_size"]
+    for index in range(config["num_hidden_layers"]):
+        with device:
+            tensors = list(decoder_layer(config))
+        yield from ((f"model.layers.{index}.{name}", tensor) for name, tensor in tensors)
+    yield "model.embed_tokens.weight", normal(VOCABULARY, hidden, deviation=1)
+    yield "model.norm.weight", torch.ones(hidden)
+    yield "lm_head.weight", normal(VOCABULARY, hidden)
+
+
+def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -> Any:
+    from vllm import LLM
+    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+    from vllm.platforms import current_platform
+
+    class RandomLoader(DefaultModelLoader):
+        def get_all_weights(self, *unused: Any) -> Tensors:
+            return checkpoint(config, torch.device(current_platform.device_type))
+
+    register_model_loader("random")(RandomLoader)
+    common = {"vocab_size": VOCABULARY, "dtype": "bfloat16", "max_position_embeddings": 131072}
+    Path(folder, "config.json").write_text(json.dumps(config | common))
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(BATCHES)}
+    defaults = {
+        "load_format": "random",
+        "skip_tokenizer_init": True,
+        "enable_prefix_caching": False,
+        "max_model_len": PREFILL + 16,
+        "max_num_batched_tokens": PREFILL,
+        "max_num_seqs": max(BATCHES),
+        "kv_cache_memory_bytes": 1 << 29,
+        "gpu_memory_utilization": 0.05,
+        "compilation_config": {"mode": 0, **graphs},
+    }
+    return LLM(folder, **defaults | options)
+
+
+def generate(llm: Any, batch: int, context: int, tokens: int, force: bool = False) -> list[float]:
+    """With `force`, the log-probabilities of fixed new tokens or, with one, of the prompts."""
+    from vllm import SamplingParams
+
+    draw = random.Random(batch)
+    prompts = [draw.choices(range(VOCABULARY), k=context) for _ in range(batch)]
+    common = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "detokenize": False}
+    forced = {"logprobs": 0, "prompt_logprobs": 0}
+    results = llm.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts],
+        [
+            SamplingParams(**common | (forced | {"allowed_token_ids": each[:1]} if force else {}))
+            for each in prompts
+        ],
+        use_tqdm=False,
+    )
+    if not force:
+        return []
+    steps = (
+        each.outputs[0].logprobs if tokens > 1 else each.prompt_logprobs[1:] for each in results
+    )
+    return [next(iter(step.values())).logprob for each in steps for step in each]
+
+
+def gpu_time(work: Callable[[], object]) -> collections.Counter[str]:
+    """Microseconds by kernel. Where kernels overlap, the time is the first's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    spans = sorted(
+        (each.start_ns(), each.end_ns(), each.name())
+        for each in events
+        if each.device_type() == torch.autograd.DeviceType.CUDA
+    )
+    times: Any = collections.Counter()
+    busy_until = 0
+    for start, end, name in spans:
+        times[name] += max(end - max(start, busy_until), 0) / 1000
+        busy_until = max(busy_until, end)
+    return times
+
+
+def time_layer(llm: Any, layers: int) -> dict[str, dict[str, float]]:
+    """The median run's times by kernel, for each column. A step's other work is shared out too."""
+
+    def decode(batch: int) -> dict[str, float]:
+        short, long = (
+            gpu_time(lambda n=n: generate(llm, batch, CONTEXT, n)) for n in (SHORT, LONG)
+        )
+        return {name: (long[name] - short[name]) / (LONG - SHORT) for name in long | short}
+
+    runs = {f"Decode {batch}": [decode(batch) for _ in range(REPEATS)] for batch in BATCHES}
+    runs[f"Prefill {PREFILL}"] = [
+        gpu_time(lambda: generate(llm, 1, PREFILL, 1)) for _ in range(REPEATS)
+    ]
+    medians = {
+        column: sorted(each, key=lambda run: sum(run.values()))[REPEATS // 2]
+        for column, each in runs.items()
+    }
+    return {
+        column: {name: time / layers for name, time in run.items()}
+        for column, run in medians.items()
+    }
+
+
+def experts_kernel(model: Any) -> str:
+    runner = next(each for each in model.modules() if hasattr(each, "routed_experts"))
+    return str(runner.routed_experts.quant_method.experts_cls.__name__)
+
+
+def measure(
+    config: dict[str, Any], plugin: bool, options: dict[str, Any], ready: Any, turn: Any
+) -> dict[str, Any]:
+    os.environ.update(
+        MOEFUSE_VLLM=str(int(plugin)),
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_USE_FLASHINFER_SAMPLER="0",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_NO_USAGE_STATS="1",
+        HF_HUB_OFFLINE="1",
+    )
+    os.dup2(2, 1)  # vLLM's log stays out of the tables.
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            llm = start_engine(config, folder, options)
+            (kernel,) = llm.apply_model(experts_kernel)
+            if (kernel == "ServedByMoefuse") != plugin:
+                raise RuntimeError(f"the experts run on {kernel}; is moefuse installed?")
+            # These also warm every shape.
+            logprobs = [generate(llm, batch, CONTEXT, 16, force=True) for batch in BATCHES]
+            logprobs.append(generate(llm, 1, PREFILL, 1, force=True))
+            gpu_time(lambda: [generate(llm, batch, CONTEXT, SHORT) for batch in BATCHES])
+            torch.cuda.empty_cache()
+        finally:
+            ready.wait()
+        with turn:
+            times = time_layer(llm, config["num_hidden_layers"])
+    return {"kernel": kernel, "times": times, "logprobs": logprobs}
+
+
+def table(title: str, columns: list[str], rows: dict[str, list[str]]) -> None:
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
+    times, gaps, ratios = {}, {}, {}
+    for model, (stock, ours) in results.items():
+        columns = list(stock["times"])
+        totals = [[sum(side["times"][each].values()) for each in columns] for side in (stock, ours)]
+        pairs = list(zip(*totals, strict=True))
+        ratios[model] = [a / b for a, b in pairs]
+        times[f"{model}, {stock['kernel']}"] = [
+            f"{a:.1f} / {b:.1f} = {a / b:.3f}" for a, b in pairs
+        ]
+        gaps[model] = [
+            statistics.median(abs(a - b) for a, b in zip(*sides, strict=True))
+            for sides in zip(stock["logprobs"], ours["logprobs"], strict=True)
+        ]
+        for name, side in (("stock", stock), ("plugin", ours)) if kernels else ():
+            for column, run in side["times"].items():
+                print(f"\n{model}, {name}, {column}")
+                for kernel, time in collections.Counter(run).most_common(kernels):
+                    print(f"{time:9.1f}  {kernel[:140]}")
+    if all(model in ratios for model in MEAN_OF):
+        means = map(statistics.geometric_mean, zip(*map(ratios.get, MEAN_OF), strict=True))
+        times["Geometric mean of the first three"] = [f"{mean:.3f}" for mean in means]
+    table("µs of a layer, stock / plugin", columns, times)
+    cells = {model: [f"{gap:.4f}" for gap in each] for model, each in gaps.items()}
+    table("Median gap between log-probabilities", columns, cells)
+    return all(gap < LARGEST_GAP for each in gaps.values() for gap in each)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest")
+    parser.add_argument("--engine", type=json.loads, default={}, help="arguments of LLM, in JSON")
+    args = parser.parse_args()
+
+    spawn, count, results = multiprocessing.get_context("spawn"), 2 * len(args.models), {}
+    with spawn.Manager() as manager, concurrent.futures.ProcessPoolExecutor(count, spawn) as pool:
+        shared = args.engine, manager.Barrier(count), manager.Lock()
+        jobs = {
+            model: [pool.submit(measure, MODELS[model], on, *shared) for on in (False, True)]
+            for model in args.models
+        }
+        for model, sides in jobs.items():
+            errors = [error for side in sides if (error := side.exception())]
+            for error in errors:
+                traceback.print_exception(error)
+            if not errors:
+                results[model] = [side.result() for side in sides]
+        agree = bool(results) and report(results, args.kernels)
+        sys.stdout.flush()
+    sys.exit(not agree or len(results) < len(jobs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The one line that says which layers the plugin has taken."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from vllm.logger import init_logger
+
+_logger = init_logger("vllm.moefuse")
+
+
+def _abbreviate(names: list[str]) -> str:
+    """Such as model.layers.{0-3,7}.mlp.experts."""
+    numbers: defaultdict[str, list[int]] = defaultdict(list)
+    for name in names:
+        found = re.search(r"(?<=\.)\d+(?=\.)", name)
+        pattern = name if found is None else f"{name[: found.start()]}{{}}{name[found.end() :]}"
+        numbers[pattern] += [int(found[0])] if found else []
+    texts = []
+    for pattern, each in numbers.items():
+        runs = groupby(enumerate(sorted(each)), lambda pair: pair[1] - pair[0])
+        spans = ([number for _, number in run] for _, run in runs)
+        text = ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+        texts.append(pattern.replace("{}", f"{{{text}}}" if each[1:] else text))
+    return ", ".join(texts)
+
+
+def log_when_all_are_loaded(model_layers: Mapping[str, Any]) -> None:
+    runners = (each for each in model_layers.values() if hasattr(each, "routed_experts"))
+    methods = [runner.routed_experts.served for runner in runners]
+    if not all(method.layers for method in methods):
+        return
+    kinds = defaultdict(list)
+    for method in methods:
+        first, fused = method.layers[0], method.fusion.describe()
+        plan = first.plan(1, method.moe.experts_per_token)
+        kind = f"{plan.w1_format} experts with {first.act_format} activations"
+        kinds[kind + (fused and f" (and their {fused})")].append(method.name)
+    parts = "; ".join(f"{kind} in {_abbreviate(names)}" for kind, names in kinds.items())
+    _logger.info("moefuse serves %s, on its %s back end.", parts, first.backend)

@@ -1,0 +1,64 @@
+"""What stops the engine as it builds a layer."""
+
+from typing import Any
+
+from vllm import envs
+from vllm.config import get_current_vllm_config
+
+from moefuse.integrations._engines._settings import Settings
+from moefuse.integrations._vllm import SWITCH
+
+# These hold weights in the layout of whichever kernel saved them.
+_KERNEL_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded")
+
+
+def refusal(prefix: str, what: object, remedy: str = "") -> NotImplementedError:
+    return NotImplementedError(
+        f"{prefix}: the moefuse plugin does not support {what}; "
+        f"{remedy and remedy + ', or '}unset {SWITCH} to use vLLM's kernels"
+    )
+
+
+def is_offloading() -> bool:
+    offload = get_current_vllm_config().offload_config
+    return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+
+
+def refuse_engine_options(prefix: str, layer: Any, moe: Any, settings: Settings) -> None:
+    config, parallel = get_current_vllm_config(), moe.moe_parallel_config
+    load_format = config.load_config.load_format
+    drop = "leave it out"
+    options = [
+        (moe.is_lora_enabled, "LoRA", drop),
+        (
+            parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
+            f"--all2all-backend {parallel.all2all_backend}",
+            "use allgather_reducescatter",
+        ),
+        (config.parallel_config.enable_elastic_ep, "--enable-elastic-ep", drop),
+        (config.kernel_config.monokernel, "--monokernel", drop),
+        (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", drop),
+        (
+            load_format in _KERNEL_LOAD_FORMATS,
+            f"--load-format {load_format}",
+            "load the original checkpoint",
+        ),
+        (
+            layer.expert_map_manager.num_fused_shared_experts,
+            "shared experts among the routed ones",
+            "turn their fusion off",
+        ),
+        (
+            config.offload_config.uva.cpu_offload_gb and envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA,
+            "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA",
+            drop,
+        ),
+        (
+            parallel.enable_eplb and settings.count_slices(moe.num_local_experts) > 1,
+            "--enable-eplb with slices of the experts",
+            "unset MAX_EXPERTS_PER_SLICE and VLLM_MOE_N_SLICE",
+        ),
+    ]
+    for is_set, name, remedy in options:
+        if is_set:
+            raise refusal(prefix, name, remedy)

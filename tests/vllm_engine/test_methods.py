@@ -1,0 +1,155 @@
+"""Each of vLLM's methods and routers, on its own layer class and weight loader."""
+
+import weakref
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.quantization import get_quantization_config, moe_wna16
+from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
+
+import moefuse as mf
+from checkpoint_tools import Draft, relative_error
+from moefuse.integrations._vllm._fusion import _translate_router
+from vllm_engine.engine import LIMIT
+from written import quantize, save_qwen
+
+pytestmark = pytest.mark.usefixtures("config")
+
+
+def load_rank(monkeypatch, draft, quant_config, sizes, rank=0, ranks=1):
+    for module in (moe_config, moe_wna16):
+        monkeypatch.setattr(module, "get_tensor_model_parallel_rank", lambda: rank)
+    is_mixtral = draft.config["model_type"] == "mixtral"
+    layer = FusedMoEFactory(
+        *sizes,
+        params_dtype=getattr(torch, draft.config["dtype"]),
+        quant_config=quant_config,
+        tp_size=ranks,
+        prefix=f"model.layers.{rank}.mlp.experts",
+        ckpt_names=("w1", "w2", "w3") if is_mixtral else ("gate_proj", "down_proj", "up_proj"),
+    ).routed_experts
+    names = (name for name in draft.tensors if ".experts." in name and "g_idx" not in name)
+    list(layer.load_weights((name.split(".experts.")[1], draft.tensors[name]) for name in names))
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def assert_ranks_add_up(monkeypatch, folder, ranks, method, draft=None, quant_config=None):
+    """`draft` is the folder's checkpoint in another dialect."""
+    whole, draft = mf.load_block(folder, layer=0, device="cpu").experts, draft or Draft.read(folder)
+    if quant_config is None and (settings := draft.config.get("quantization_config")):
+        quant_config = get_quantization_config(settings["quant_method"]).from_config(settings)
+    sizes = (whole.num_experts, 2, whole.hidden_size, whole.intermediate_size)
+    x = torch.randn(24, whole.hidden_size).bfloat16()
+    weights, ids = torch.rand(24, whole.num_experts).topk(2)
+    total = torch.zeros(x.shape)
+    for rank in range(ranks):
+        layer = load_rank(monkeypatch, draft, quant_config, sizes, rank, ranks)
+        assert type(layer.quant_method).__name__ == method
+        total += layer.forward_modular(x, weights, ids.int())
+    assert relative_error(total, whole._without_shared()(x, mf.Routes(ids, weights))) < LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "method"),
+    [
+        ("mixtral-bf16", 4, "UnquantizedFusedMoEMethod"),  # 40 columns each
+        ("glm4moe-ct-fp8-channel", 4, "CompressedTensorsW8A8Fp8MoEMethod"),
+        ("qwen3moe-ct-fp8-block", 1, "CompressedTensorsW8A8Fp8MoEMethod"),  # A block and a half
+        ("deepseekv3-fp8-block", 8, "Fp8MoEMethod"),  # One block: seven ranks hold nothing.
+        ("qwen3moe-ct-nvfp4", 4, "CompressedTensorsW4A4Nvfp4MoEMethod"),
+        ("deepseekv3-quark-mxfp4", 2, "QuarkOCP_MX_MoEMethod"),
+        ("kimik2-ct-int4-g32", 8, "CompressedTensorsWNA16MoEMethod"),
+        ("qwen2moe-ct-int4-asym", 2, "CompressedTensorsWNA16MoEMethod"),
+        ("qwen3moe-awq", 1, "AutoAWQMoEMethod"),
+        ("qwen3moe-awq", 2, "MoeWNA16Method"),
+        ("mixtral-gptq", 3, "AutoGPTQMoEMethod"),
+        ("mixtral-gptq", 2, "MoeWNA16Method"),
+        ("mixtral-gptq", 4, "MoeWNA16Method"),
+    ],
+)
+def test_ranks_add_up_wherever_they_cut(vectors, monkeypatch, name, ranks, method):
+    assert_ranks_add_up(monkeypatch, vectors / "checkpoints" / name, ranks, method)
+
+
+def test_ranks_that_would_cut_a_partial_block_are_refused(vectors, monkeypatch):
+    folder = vectors / "checkpoints" / "qwen3moe-ct-fp8-block"
+    with pytest.raises(NotImplementedError, match="partial group; add --enable-expert-parallel"):
+        assert_ranks_add_up(monkeypatch, folder, 2, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("format", "method", "make_config"),
+    [
+        ("mxfp4", "Mxfp4MoEMethod", lambda: get_quantization_config("mxfp4")()),
+        ("mxfp8", "ModelOptMxFp8FusedMoE", lambda: ModelOptMxFp8Config(True, None, [])),
+        ("mxfp8", "CompressedTensorsW8A8Mxfp8MoEMethod", lambda: None),
+    ],
+)
+def test_the_mx_methods(monkeypatch, tmp_path, format, method, make_config, ranks):
+    folder = tmp_path / "out"
+    assert quantize(save_qwen(tmp_path / "source", width=96), folder, format) == 0
+    draft = Draft.read(folder)
+    draft.rename(lambda name: name.removesuffix("_packed"))
+    assert_ranks_add_up(monkeypatch, folder, ranks, method, draft, make_config())
+
+
+def test_rows_are_followed_when_their_parameters_move(vectors, monkeypatch):
+    """As offloading moves them, which the CPU platform lacks."""
+    draft = Draft.read(vectors / "checkpoints" / "mixtral-bf16")
+    layer = load_rank(monkeypatch, draft, None, (4, 2, 128, 160))
+    call = (torch.randn(5, 128).bfloat16(), *torch.rand(5, 4).topk(2))
+    before = layer.forward_modular(*call)
+    for parameter in layer.parameters():
+        old, parameter.data = parameter.data, parameter.data.clone()
+        storage = weakref.ref(old.zero_().untyped_storage())
+        del old
+        assert storage() is None
+    assert torch.equal(layer.forward_modular(*call), before)
+
+
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
+ONE_GROUP = GROUPS | {"num_expert_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+BIASED = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.linspace(-0.2, 0.2, 16)}
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"scoring_func": "sigmoid"},
+        BIASED | {"routed_scaling_factor": 2.0},
+        BIASED | GROUPS | {"routed_scaling_factor": 2.5},
+        BIASED | ONE_GROUP,
+        ONE_GROUP,
+    ],
+)
+def test_a_router_routes_as_vllms_does(options, renormalize):
+    theirs = FusedMoEFactory(16, 3, 64, 32, renormalize=renormalize, **options).router
+    logits = torch.randn(50, 16)
+    weights, ids = theirs.select_experts(torch.zeros(50, 64), logits)
+    routes = _translate_router(theirs, 1.0)(logits)
+    expected, actual = (
+        torch.zeros(50, 16).scatter(1, ids.long(), weights)
+        for ids, weights in ((ids, weights), routes)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("options", [GROUPS, {"custom_routing_function": print}])
+def test_other_routing_stays_with_vllm(options):
+    block = torch.nn.Module()
+    block.experts = FusedMoEFactory(16, 3, 64, 32, **options)
+    assert not block.experts.is_monolithic
+
+
+@pytest.mark.parametrize("needs_ids", ["nothing", "balancing", "capture"])
+def test_routing_stays_with_vllm_where_it_needs_the_ids(config, needs_ids):
+    config.aux_output_config.enable_return_routed_experts = needs_ids == "capture"
+    block = torch.nn.Module()
+    block.experts = FusedMoEFactory(16, 3, 64, 32, enable_eplb=needs_ids == "balancing")
+    assert block.experts.is_monolithic == (needs_ids == "nothing")
