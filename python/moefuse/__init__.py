@@ -12,10 +12,12 @@ from moefuse._quantizers import quantize, quantize_activations
 from moefuse._router import Router, Routes
 from moefuse._shared_expert import SharedExpert
 from moefuse.checkpoints._block import Block, load_block
-from moefuse.integrations import _experts_hook
+from moefuse.integrations import _experts_hook, _peft
+from moefuse.integrations._adapters import load_adapter
 from moefuse.integrations._pretrained import from_pretrained
 
 _experts_hook.install()
+_peft.install()
 
 __version__: str = _lib.library_version()
 
@@ -40,6 +42,7 @@ __all__ = [
     "devices",
     "from_pretrained",
     "is_supported",
+    "load_adapter",
     "load_block",
     "quantize",
     "quantize_activations",

@@ -1,16 +1,19 @@
 """One MoE block of a checkpoint as a torch module."""
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from moefuse._arguments import require_type
 from moefuse._layer import MoE
+from moefuse._layer_state import Stack
 from moefuse._ops import forbid_backward
 from moefuse._router import Routes
+from moefuse.checkpoints._adapted import Adapted, Attached, LowRank
 from moefuse.checkpoints._budget import require_gpu, share_budget
 from moefuse.checkpoints._builder import Builder, Options
 from moefuse.checkpoints._checkpoint import Checkpoint, StoredBlock
@@ -68,6 +71,42 @@ class Block(Packed):
         self.nbytes = sum(part.nbytes for part in (routed, shared) if part)
         self._shared = shared.layer if shared else None
         self._parts = parts
+        built = {"": routed, "shared_": shared}
+        self._places = {prefix: each.places() for prefix, each in built.items() if each}
+
+    def _prepare_adapter(self, adapted: Adapted, roles: Collection[str]) -> None:
+        super()._prepare_adapter(adapted, roles)
+        first = self._places[""][0].layer if self._layer else None
+        is_fused = first is not None and first._info["has_shared_expert"]
+        if is_fused and not adapted.apart and any(role.startswith("shared_") for role in roles):
+            try:
+                alone: Any = Builder(self._stored, self._options, self.device).shared_alone()
+            finally:
+                self._stored.checkpoint.files.close()
+            adapted.apart = cast(Layer, self._layer)._without_shared(), alone.layer
+            adapted.places["shared_"] = alone.places()
+            self._update_shared_copy()
+        for role in set(roles).difference(adapted.terms):
+            if role in ("router", "shared_gate"):
+                like = cast(torch.Tensor, self.router.weight).float()
+                adapted.terms[role] = LowRank(like if role == "router" else like[:1])
+            elif role.startswith("latent_"):
+                steps = (
+                    self._parts.routed_input if role == "latent_in" else self._parts.routed_output
+                )
+                adapted.attached.append(Attached(steps[-1], is_linear=True))
+                adapted.terms[role] = adapted.attached[-1].term
+
+    def _update_shared_copy(self) -> None:
+        if self._is_edited and self._adapted and self._adapted.apart:
+            fused, alone = self._places[""][0].layer, self._adapted.apart[1]
+            Stack(alone).write(Stack(fused, shared=True).read())
+            if fused._shared_gate is not None:
+                alone.router.weight.copy_(fused._shared_gate)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._update_shared_copy()
 
     def _check(self, x: torch.Tensor) -> None:
         if not isinstance(x, torch.Tensor) or x.dtype not in FLOATS:
@@ -97,12 +136,16 @@ class Block(Packed):
     def router_logits(self, x: torch.Tensor) -> torch.Tensor:
         """[..., E], summed in FP32."""
         self._check(x)
-        return self.router.logits(self._parts.router_input(x))
+        return self._logits(self._parts.router_input(x))
+
+    def _logits(self, seen: torch.Tensor) -> torch.Tensor:
+        logits, adapted = self.router.logits(seen), self._live_adapter()
+        return adapted.added_to("router", logits, seen) if adapted else logits
 
     def forward(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
         """`input_ids` [...] are the tokens' ids, which only a layer with hash routing reads."""
         whole = self._whole  # The layer checks x and refuses a backward pass.
-        if whole is None:
+        if whole is None or (self._adapted is not None and self._adapted.is_live()):
             return self._compose(x, None, input_ids)
         if self.router.table is None:
             return whole._runner.call_block(x)
@@ -110,7 +153,23 @@ class Block(Packed):
         return whole(x, input_ids=self._token_ids(x, input_ids))
 
     def _compute(self, x: torch.Tensor, routes: Routes | None, **routing: Any) -> torch.Tensor:
-        return torch.zeros_like(x) if self._layer is None else self._layer(x, routes, **routing)
+        layer, adapted = self._layer, self._live_adapter()
+        if adapted:
+            layer = adapted.apart[0] if adapted.apart else layer
+            routing |= adapted.options("", x)
+        return torch.zeros_like(x) if layer is None else layer(x, routes, **routing)
+
+    def _shared_alone(self, tokens: torch.Tensor) -> torch.Tensor | None:
+        """None if it is not a call of its own."""
+        adapted = self._live_adapter()
+        layer: Any = adapted.apart[1] if adapted and adapted.apart else self._shared
+        if layer is None:
+            return None
+        x = self._parts.shared_input(tokens)
+        if not adapted:
+            return layer(x)
+        logits = adapted.added_to("shared_gate", layer.router.logits(x), x)
+        return layer(x, logits, **adapted.options("shared_", x))
 
     def _routed(
         self, tokens: torch.Tensor, routes: Routes | None, input_ids: torch.Tensor | None
@@ -119,10 +178,12 @@ class Block(Packed):
         y = parts.routed_input(tokens)
         if routes is None:
             seen = parts.router_input(tokens)
-            if not exchanges and parts.expert_scale is None:
+            adapted = self._live_adapter()
+            is_adapted = adapted is not None and "router" in adapted.terms
+            if not (exchanges or is_adapted) and parts.expert_scale is None:
                 seen = None if seen is y else seen
                 return self._compute(y, None, input_ids=input_ids, router_input=seen)
-            routes = self.router(self.router.logits(seen), input_ids)
+            routes = self.router(self._logits(seen), input_ids)
         if exchanges:
             return self._parallel.exchange(y, parts.scaled(routes), self.num_experts, self._compute)
         return self._compute(y, parts.scaled(routes))
@@ -135,7 +196,7 @@ class Block(Packed):
         tokens, parts = x.detach().reshape(-1, self.hidden_size), self._parts
         input_ids = self._token_ids(x, input_ids) if routes is None else None
         y = self._routed(tokens, routes, None if input_ids is None else input_ids.reshape(-1))
-        shared = None if self._shared is None else self._shared(parts.shared_input(tokens))
+        shared = self._shared_alone(tokens)
         if self._sums_early:
             both = torch.cat([y, torch.zeros_like(tokens) if shared is None else shared], dim=1)
             dist.all_reduce(both, group=self._parallel.group)

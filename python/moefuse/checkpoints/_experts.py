@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from moefuse._layer import MoE
+from moefuse.checkpoints._adapted import Place
 from moefuse.checkpoints._budget import row_bytes
 from moefuse.checkpoints._matrix import Expert, describe, require_one_w1_format
 from moefuse.checkpoints._mixed import MixedMoE
@@ -37,15 +38,22 @@ class Experts:
     layer: MoE | MixedMoE
     formats: tuple[str, str]  # Of W1 and W2. Where the experts have several, "+" joins them.
     nbytes: int
+    columns: tuple[range, ...]  # Each layer's part of I.
+    held: Sequence[Sequence[int]] = ((0,),)  # The ids of each one's experts.
 
     @classmethod
     def join(cls, parts: Sequence["Experts"], held: Sequence[Sequence[int]]) -> "Experts":
         """Of the `parts` that `Source.build` gave. `held` has the ids of each one's experts."""
         if len(parts) == 1:
-            return parts[0]
+            return replace(parts[0], held=held)
         w1, w2 = ("+".join(dict.fromkeys(part.formats[i] for part in parts)) for i in (0, 1))
         layer = MixedMoE([cast(MoE, part.layer) for part in parts], held)
-        return cls(layer, (w1, w2), sum(part.nbytes for part in parts))
+        columns = tuple(part.columns[0] for part in parts)
+        return cls(layer, (w1, w2), sum(part.nbytes for part in parts), columns, held)
+
+    def places(self) -> list[Place]:
+        layers = self.layer.layers if isinstance(self.layer, MixedMoE) else [self.layer]
+        return [Place(*each) for each in zip(layers, self.held, self.columns, strict=True)]
 
 
 def layout(expert: Expert) -> tuple[object, ...]:
@@ -166,4 +174,6 @@ class Source:
                 layer.pack_expert(row, **stack([expert], (), self._zero_points, self._device))
             except (ValueError, NotImplementedError) as error:
                 raise type(error)(f"{self._name(row)}: {error}") from error
-        return Experts(layer, (self._first[0].format, self._first[-1].format), nbytes)
+        w1, w2 = self._first[0], self._first[-1]
+        columns = range(w2.first_column, w2.first_column + w2.shape[1])
+        return Experts(layer, (w1.format, w2.format), nbytes, (columns,))

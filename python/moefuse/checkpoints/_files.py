@@ -21,10 +21,7 @@ from moefuse.checkpoints._settings import Json, Settings, read_object
 # In the config of the checkpoints that moefuse writes.
 VERSION_KEY, FORMAT_VERSION = "moefuse_format_version", 1
 
-_CONFIG = "config.json"
-_INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 256 << 20  # About two million tensors.
-_SINGLE_FILE = "model.safetensors"
 # Tokenizer, templates, other configs, code and licence; but nothing that describes the weights.
 _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 _COMPANIONS_BELOW = ("additional_chat_templates/*.jinja",)
@@ -43,6 +40,11 @@ class Files:
 
     Until a tensor or a name is, only the config has been read.
     """
+
+    _CONFIG = "config.json"
+    _SINGLE_FILE = "model.safetensors"
+    _INDEX = f"{_SINGLE_FILE}.index.json"
+    _PICKLES = "pytorch_model*.bin"
 
     def __init__(
         self,
@@ -76,9 +78,9 @@ class Files:
         self._unpaid: dict[str, int] = {}  # The bytes still to read, to repay opening each shard.
         self._is_reading = False
         self._stamps: dict[str, tuple[int, int]] = {}
-        config = self.json(_CONFIG)
+        config = self.json(self._CONFIG)
         if config is None:
-            raise self._missing(_CONFIG)
+            raise self._missing(self._CONFIG)
         self.config: Json = config
         self._check_version(Settings(config, self.path()))
 
@@ -103,10 +105,12 @@ class Files:
         if self.source.lower().endswith((".gguf", "-gguf")):
             raise NotImplementedError(f"{self.source}: {_GGUF}")
         if self._folder.exists():
-            raise NotADirectoryError(f"{self.source} is a file; give the folder with {_CONFIG}")
+            raise NotADirectoryError(
+                f"{self.source} is a file; give the folder with {self._CONFIG}"
+            )
         if not _HUB_NAME.fullmatch(self.source):
             raise FileNotFoundError(f"{self.source!r} is neither a folder nor a hub name")
-        self._folder = self._download(_CONFIG).parents[len(self._subfolder.parts)]
+        self._folder = self._download(self._CONFIG).parents[len(self._subfolder.parts)]
         self._revision = self._folder.name
         return True
 
@@ -121,7 +125,7 @@ class Files:
             except (ConnectionError, PermissionError) as error:
                 if needed:
                     raise
-                if name != _SINGLE_FILE:  # Its index is asked for next.
+                if name != self._SINGLE_FILE:  # Its index is asked for next.
                     warnings.warn(f"{error}; going on without it", RuntimeWarning, stacklevel=2)
                 self._hub_failure = error
         return path if path.is_file() else None
@@ -131,20 +135,20 @@ class Files:
             return self._hub_failure
         if any(self._folder.glob("*.gguf")):
             return NotImplementedError(f"{self.source}: {_GGUF}")
-        if name != _CONFIG and any(self._folder.glob("pytorch_model*.bin")):
+        if name != self._CONFIG and any(self._folder.glob(self._PICKLES)):
             return NotImplementedError(
                 f"{self.source} holds pickled weights, which are never read; save them as "
                 "safetensors"
             )
         return FileNotFoundError(f"{self.path(name)} is missing")
 
-    def path(self, name: str = _CONFIG) -> Path:
-        return self._folder / name
+    def path(self, name: str = "") -> Path:
+        return self._folder / (name or self._CONFIG)
 
     def json(self, name: str) -> Json | None:
         """The object in a JSON file, or None if there is no such file."""
-        path = self._find(name, needed=name == _INDEX)
-        limit = _MAX_INDEX_BYTES if name == _INDEX else MAX_BYTES
+        path = self._find(name, needed=name == self._INDEX)
+        limit = _MAX_INDEX_BYTES if name == self._INDEX else MAX_BYTES
         return read_object(path, limit) if path else None
 
     def companions(self) -> dict[str, Path]:
@@ -169,20 +173,21 @@ class Files:
     def _shards(self) -> dict[str, str]:
         """The file of each tensor."""
         # transformers also prefers the single file: an index beside it is left from an older save.
-        if self._find(_SINGLE_FILE):
-            return dict.fromkeys(self._shard(_SINGLE_FILE, "the weights").keys(), _SINGLE_FILE)
-        index = self.json(_INDEX)
+        if self._find(self._SINGLE_FILE):
+            names = self._shard(self._SINGLE_FILE, "the weights").keys()
+            return dict.fromkeys(names, self._SINGLE_FILE)
+        index = self.json(self._INDEX)
         if index is None:
-            raise self._missing(f"{_SINGLE_FILE} (or {_INDEX})")
+            raise self._missing(f"{self._SINGLE_FILE} (or {self._INDEX})")
         shards = index.get("weight_map")
         if not isinstance(shards, dict):
-            raise ValueError(f"{self.path(_INDEX)} has no weight_map")
+            raise ValueError(f"{self.path(self._INDEX)} has no weight_map")
         for shard, name in {str(shard): name for name, shard in shards.items()}.items():
             path = PurePosixPath(shard)
             if not _is_inside(path) or path.suffix != ".safetensors":
                 raise ValueError(
-                    f"{self.path(_INDEX)} puts {name} in {shard!r}, which is not a safetensors "
-                    "file inside the folder"
+                    f"{self.path(self._INDEX)} puts {name} in {shard!r}, which is not a "
+                    "safetensors file inside the folder"
                 )
         return shards
 
@@ -227,7 +232,9 @@ class Files:
 
     def where(self, name: str) -> str:
         """The file and the tensor, for the start of a message."""
-        shard = self._shards.get(name) or (_SINGLE_FILE if _SINGLE_FILE in self._stamps else _INDEX)
+        shard = self._shards.get(name) or (
+            self._SINGLE_FILE if self._SINGLE_FILE in self._stamps else self._INDEX
+        )
         return f"{self.path(shard)}: {name}"
 
     def error(self, name: str, problem: str) -> ValueError:

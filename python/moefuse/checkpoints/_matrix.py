@@ -139,6 +139,7 @@ class Matrix:
     zero_point: torch.Tensor | None = None
     input_scale: float | None = None  # The calibrated multiplier of the projection's input.
     bias: torch.Tensor | None = None
+    first_column: int = 0  # In the matrix that it was cut from.
 
     @classmethod
     def of(cls, format: str, data: torch.Tensor, **parts: object) -> "Matrix":
@@ -207,6 +208,7 @@ class Matrix:
             scale=None if self.scale is None else self.scale[tuple(index)],
             zero_point=None if self.zero_point is None else self.zero_point[tuple(index)],
             block_offset=(offset[0], offset[1]),
+            first_column=self.first_column + across.start,
             bias=None if self.bias is None else self.bias[as_slice(down)],
         )
 

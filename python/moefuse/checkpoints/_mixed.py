@@ -40,13 +40,14 @@ class MixedMoE:
         *,
         input_ids: torch.Tensor | None = None,
         router_input: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if self.router is not None and not isinstance(routing, Routes):
             if routing is None:
                 routing = self.router.logits(x if router_input is None else router_input)
             routing = self.router(routing, input_ids)
         wide = x.float()  # So that the terms are rounded only once they are summed.
-        first, *others = (layer(wide, routing) for layer in self.layers)
+        first, *others = (layer(wide, routing, adapter_ids=adapter_ids) for layer in self.layers)
         return sum(others, first).to(x.dtype)
 
     def pack_expert(self, row: int, *weights: Any, **options: Any) -> None:

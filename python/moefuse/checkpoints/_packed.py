@@ -1,6 +1,6 @@
 """What torch asks of a module whose weights are in layers: moves, and a state dict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from moefuse._layer import MoE
 from moefuse._layer_state import Stack
 from moefuse._native import from_device, parse_device, to_device
+from moefuse.checkpoints._adapted import Adapted, Place, Update
 from moefuse.checkpoints._mixed import MixedMoE
 
 Layer = MoE | MixedMoE
@@ -62,6 +63,8 @@ class Packed(torch.nn.Module):
     nbytes: int
     num_experts: int
     _is_edited = False  # Whether it holds other weights than its checkpoint.
+    _places: dict[str, list[Place]]  # Of its layers, by the prefix of their roles in an adapter.
+    _adapted: Adapted | None = None
 
     def _load(self, device: torch.device) -> None:
         """Builds its layers from the checkpoint, or else changes nothing."""
@@ -70,6 +73,32 @@ class Packed(torch.nn.Module):
     def _layers(self) -> dict[str, Layer | None]:
         """By their names in a state dict."""
         raise NotImplementedError
+
+    def _prepare_adapter(self, adapted: Adapted, roles: Collection[str]) -> None:
+        """Gives `adapted` the places and terms for these roles."""
+        for prefix, places in self._places.items():
+            if f"{prefix}w1" in roles or f"{prefix}w2" in roles:
+                adapted.places[prefix] = places
+
+    def _reserve_adapter(self, ranks: Mapping[str, int]) -> bool:
+        """Whether anything grew."""
+        with torch.inference_mode(False):
+            self._adapted = self._adapted or Adapted(self.device)
+            self._prepare_adapter(self._adapted, ranks)
+            return self._adapted.reserve(ranks)
+
+    def _write_adapter(self, updates: Mapping[str, Update]) -> None:
+        if self._adapted is not None:
+            self._adapted.write(updates)
+
+    def _release_adapter(self) -> None:
+        if self._adapted is not None:
+            self._adapted.release()
+        self._adapted = None
+
+    def _live_adapter(self) -> Adapted | None:
+        adapted = self._adapted
+        return adapted if adapted is not None and adapted.is_live() else None
 
     def _each_layer(self) -> dict[str, MoE]:
         layers: dict[str, MoE] = {}
@@ -131,10 +160,14 @@ class Packed(torch.nn.Module):
             with torch.inference_mode(False):  # Or only that mode could load them.
                 moved = {name: [t.to(device) for t in own] for name, own in adapters.items() if own}
             self._load(device)
+            adapted, self._adapted = self._adapted, None
             for name, tensors in moved.items():
                 self._each_layer()[name]._adapters.adopt(tensors)
             if edited is not None:
                 self.load_state_dict(edited)
+            if adapted is not None:
+                self._reserve_adapter(adapted.ranks)
+                self._write_adapter(adapted.updates)
         return self
 
     def extra_repr(self) -> str:

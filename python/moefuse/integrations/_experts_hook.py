@@ -1,11 +1,7 @@
 """`experts_implementation="moefuse"` for transformers' unquantised models."""
 
-import importlib.abc
-import importlib.util
-import sys
 import weakref
 from functools import partial
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -15,9 +11,8 @@ from moefuse._torch_internals import is_recording
 from moefuse.integrations._agreement import require_own_forward
 from moefuse.integrations._experts_op import experts_op
 from moefuse.integrations._formula import find_formula
+from moefuse.integrations._on_import import when_imported
 from moefuse.integrations._packed_experts import matrix_names, with_norm
-
-_REGISTRY_MODULE = "transformers.integrations.moe"
 
 # The settings with which each module has agreed with its own forward.
 _agreed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -93,33 +88,6 @@ def _register(registry: ModuleType) -> None:
         registry.ExpertsInterface.register("moefuse", experts_forward)
 
 
-class _RegisterOnImport(importlib.abc.MetaPathFinder):
-    """transformers has no entry points, and takes seconds to import: wait until the user does."""
-
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _REGISTRY_MODULE or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _register(module)
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
-
-
 def install() -> None:
-    if _REGISTRY_MODULE in sys.modules:
-        _register(sys.modules[_REGISTRY_MODULE])
-    else:
-        sys.meta_path.insert(0, _RegisterOnImport())
+    """transformers has no entry points, and takes seconds to import: wait until the user does."""
+    when_imported("transformers.integrations.moe", _register)

@@ -92,6 +92,10 @@ class Origins(dict[str, Origin]):
                 return own + name.removeprefix(root), True
         return name, name.startswith(("model.layers.", "layers.", "lm_head."))
 
+    def is_for_model(self, stored: str) -> bool:
+        """False for the other parts of a release whose text model this is."""
+        return self._unwrapped(stored)[1]
+
     def rename(self, stored: str) -> tuple[str, str | None]:
         """The model's name for it, and the pattern of the converter that takes it."""
         name = self._unwrapped(stored)[0]
@@ -145,7 +149,7 @@ class Origins(dict[str, Origin]):
             renamed = self.rename(name)[0]
             layer = re.search(r"(?:^|model\.|backbone\.)layers\.(\d+)\.", renamed)
             is_draft_head = layer and layers and int(layer[1]) >= layers
-            if self._unwrapped(name)[1] and not (is_draft_head or unused.search(renamed)):
+            if self.is_for_model(name) and not (is_draft_head or unused.search(renamed)):
                 raise self._files.error(name, "is left over: the model has no such tensor")
 
     def tie_of(self, target: str) -> str | None:

@@ -120,6 +120,7 @@ class PackedExperts(Packed):
         self.experts = built.layer if built else None
         self.formats = built.formats if built else None
         self.nbytes = built.nbytes if built else 0
+        self._places = {"": built.places()} if built else {}
 
     def _layers(self) -> dict[str, Layer | None]:
         return {"experts": self.experts}
@@ -132,7 +133,10 @@ class PackedExperts(Packed):
         return self._norm(self, y, ids)
 
     def _compute(self, x: torch.Tensor, routes: Routes) -> torch.Tensor:
-        return torch.zeros_like(x) if self.experts is None else self.experts(x, routes)
+        if self.experts is None:
+            return torch.zeros_like(x)
+        adapted = self._live_adapter()
+        return self.experts(x, routes, **adapted.options("", x) if adapted else {})
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         weights = weights.float() if weights.dtype == torch.float16 else weights

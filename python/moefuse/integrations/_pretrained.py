@@ -25,6 +25,7 @@ from moefuse.checkpoints._output import parse_size
 from moefuse.checkpoints._packed import Packed, usable_device
 from moefuse.checkpoints._parallel import Parallel
 from moefuse.checkpoints._settings import Json, Settings
+from moefuse.integrations._adapters import AdapterMethods, Adapters
 from moefuse.integrations._find_experts import Found
 from moefuse.integrations._origins import Origins
 from moefuse.integrations._placement import DeviceMap, Needs, Placement, parents
@@ -43,6 +44,7 @@ class Provenance(NamedTuple):
 
     files: Files
     experts: dict[str, Found]  # By the path of the Packed module that holds them.
+    replaced: dict[str, Any]  # transformers' own modules, without weights, likewise.
     origins: Origins  # Of every other tensor.
     config: AnyConfig
     is_text: bool  # Whether the model is only the text model of `config`.
@@ -71,6 +73,7 @@ def _with_packed_experts(kind: type) -> type:
     Methods that are set on a model would have to keep it alive, or lose it before they ran.
     """
     methods = {"save_pretrained": save_pretrained, "get_memory_footprint": _memory_footprint}
+    methods |= {name: each for name, each in vars(AdapterMethods).items() if name[0] != "_"}
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
 
 
@@ -207,7 +210,9 @@ def from_pretrained(
     # Up to here only configs have been read, and up to _run only names and one expert a layer.
     origins = Origins(files, model, wrapper)
     experts = replaced.locate(files, dialect, origins)
-    source = Provenance(files, experts, origins, config, wrapper is not None, settings_of(model))
+    stock = {path: replaced.modules[path] for path in experts}
+    is_text = wrapper is not None
+    source = Provenance(files, experts, stock, origins, config, is_text, settings_of(model))
     resident = _size_caches(source, replaced, placement, options, budget)
 
     def replace(path: str) -> None:
@@ -224,6 +229,6 @@ def from_pretrained(
         placement.connect(model)
     if replaced.are_blocks:
         model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
-    model._provenance = source
+    model._provenance, model._adapters = source, Adapters()
     model.__class__ = _with_packed_experts(model.__class__)
     return model.eval()

@@ -183,6 +183,11 @@ def save_pretrained(
             "a model that was loaded with parallel holds only a part of its experts; load it "
             "without, or use `moefuse quantize`"
         )
+    if names := list(model._adapters.loaded):
+        raise NotImplementedError(
+            f"the model has the adapters {names}, which cannot be merged into packed experts; "
+            "call delete_adapter to save it without them"
+        )
     if not safe_serialization:
         raise NotImplementedError("safe_serialization is False; only safetensors are written")
     limit = parse_size("max_shard_size", max_shard_size)
