@@ -44,7 +44,7 @@ def running(folder, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def logits_error(llm, expected):
+def logits_error(llm, expected, **options):
     """Each row's last token is forced, so that its logits come from a decode step."""
     rows, vocabulary = expected["input_ids"].tolist(), expected["logits"].shape[-1]
     common = {"max_tokens": 2, "temperature": 0, "ignore_eos": True, "detokenize": False}
@@ -53,6 +53,7 @@ def logits_error(llm, expected):
         [{"prompt_token_ids": row[:-1]} for row in rows],
         [SamplingParams(allowed_token_ids=row[-1:], **common) for row in rows],
         use_tqdm=False,
+        **options,
     )
     steps = [result.prompt_logprobs[1:] + result.outputs[0].logprobs for result in results]
     logits = [[[step[i].logprob for i in range(vocabulary)] for step in row] for row in steps]

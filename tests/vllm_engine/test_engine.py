@@ -119,7 +119,7 @@ def test_a_compiled_model_is_right(checkpoint, monkeypatch):
     ("name", "options", "cause"),
     [
         ("mixtral-bf16", {"quantization": "experts_int8"}, "quantisation method"),
-        ("mixtral-bf16", {"enable_lora": True}, "LoRA"),
+        ("mixtral-bf16", {"enable_lora": True, "fully_sharded_loras": True}, "fully-sharded-loras"),
         ("mixtral-bf16", {"moe_backend": "triton"}, "--moe-backend triton"),
         ("mixtral-bf16", {"load_format": "sharded_state"}, "--load-format sharded_state"),
     ],

@@ -21,6 +21,7 @@ from moefuse.checkpoints import _floats
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._matrix import Matrix
 from moefuse.integrations._engines._weights import Stacks, read_plain
+from moefuse.integrations._vllm._modular import needs_kernel
 from moefuse.integrations._vllm._refusals import is_offloading
 
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
@@ -156,10 +157,9 @@ class Fusion:
         fusion, moe = cls(), runner.moe_config
         if (
             not has_one_layer
-            or moe.is_lora_enabled
+            or needs_kernel(moe)
             or moe.is_sequence_parallel
-            or moe.dp_size * moe.pcp_size > 1
-            or moe.moe_parallel_config.use_all2all_kernels
+            or moe.pcp_size > 1
             or type(runner)._apply_quant_method is not MoERunner._apply_quant_method
             or is_offloading()  # Then any parameter may move.
         ):

@@ -5,6 +5,7 @@ import pkgutil
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
+_LORA = "vllm.lora.layers.fused_moe:FusedMoEWithLoRA"
 _ROUTED = "topk_weights topk_ids shared_experts shared_experts_input"
 
 # Functions that the plugin replaces, or whose work it does, must take just these: a new argument
@@ -30,6 +31,14 @@ SIGNATURES = {
     f"{_MOE}.router.base_router:BaseRouter._compute_routing": (
         "self hidden_states router_logits indices_type input_ids"
     ),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": (
+        "self output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts "
+        "expert_map a1q_scale a2_scale workspace13 workspace2 expert_tokens_meta "
+        "apply_router_weight_on_input"
+    ),
+    f"{_LORA}.create_lora_weights": "self max_loras lora_config model_config",
+    f"{_LORA}.set_lora": "self index lora_a lora_b",
+    f"{_LORA}.reset_lora": "self index",
     "vllm.model_executor.layers.quantization.online.requantization:"
     "skip_checkpoint_backend_selection": "",
 }

@@ -29,6 +29,7 @@ from moefuse.integrations._engines._weights import Stacks, expert_parameters, is
 from moefuse.integrations._vllm._dialects import Dialect, find_dialect
 from moefuse.integrations._vllm._fusion import Fusion
 from moefuse.integrations._vllm._log import log_when_all_are_loaded
+from moefuse.integrations._vllm._modular import call_kernel, make_kernel, needs_kernel
 from moefuse.integrations._vllm._refusals import refusal, refuse_engine_options
 
 _PLAIN_ACTIVATIONS = {
@@ -71,9 +72,9 @@ class ServedByMoefuse(FusedMoEMethodBase):
     supports_pre_processed_weights = False
     skip_forward_padding = False
     has_unpadded_output = False
-    topk_indices_dtype = torch.int32
 
     moe: Any
+    moe_kernel: Any  # None unless a transport or LoRA needs one.
     name: str
     dialect: Dialect
     activation: Activation
@@ -89,6 +90,11 @@ class ServedByMoefuse(FusedMoEMethodBase):
     @property
     def is_monolithic(self) -> bool:
         return self.fusion.router is not None
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        kernel = self.moe_kernel
+        return (kernel and kernel.prepare_finalize.topk_indices_dtype()) or torch.int32
 
     @property
     def _interleaved(self) -> bool:
@@ -211,6 +217,8 @@ class ServedByMoefuse(FusedMoEMethodBase):
             )
             self.layers.append(built)
         self.rows.follow(self.layers)
+        if needs_kernel(self.moe):
+            self.moe_kernel = make_kernel(self, layer)
         log_when_all_are_loaded(self.model_layers)
 
     def _expert_map(self, layer: Any, held: range) -> list[int] | None:
@@ -237,6 +245,10 @@ class ServedByMoefuse(FusedMoEMethodBase):
     ) -> torch.Tensor:
         """This rank's part of the sum. Any shared expert that the runner has kept, it calls."""
         routes = Routes(topk_ids, topk_weights)
+        if self.moe_kernel is not None:
+            return call_kernel(
+                self.moe_kernel, layer, x, routes, shared_experts, shared_experts_input
+            )
         first, *others = self.bound_layers(layer)
         if not others:
             return first(x, routes)

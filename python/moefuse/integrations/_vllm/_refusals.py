@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 
@@ -10,6 +11,18 @@ from moefuse.integrations._vllm import SWITCH
 
 # These hold weights in the layout of whichever kernel saved them.
 _KERNEL_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded")
+# The others move weights, are for other makers' GPUs, or leave the exchange to the experts.
+_TRANSPORTS = (
+    "allgather_reducescatter",
+    "deepep_high_throughput",
+    "deepep_low_latency",
+    "deepep_v2",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+    "mooncake_ep",
+    "nixl_ep",
+)
 
 
 def refusal(prefix: str, what: object, remedy: str = "") -> NotImplementedError:
@@ -28,13 +41,26 @@ def refuse_engine_options(prefix: str, layer: Any, moe: Any, settings: Settings)
     config, parallel = get_current_vllm_config(), moe.moe_parallel_config
     load_format = config.load_config.load_format
     drop = "leave it out"
+    transport = f"--all2all-backend {parallel.all2all_backend}"
+    has_transport = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
+    has_slices = settings.count_slices(moe.num_local_experts) > 1
+    join_slices = "unset MAX_EXPERTS_PER_SLICE and VLLM_MOE_N_SLICE"
+    lora = moe.is_lora_enabled
     options = [
-        (moe.is_lora_enabled, "LoRA", drop),
         (
-            parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
-            f"--all2all-backend {parallel.all2all_backend}",
+            has_transport and parallel.all2all_backend not in _TRANSPORTS,
+            transport,
             "use allgather_reducescatter",
         ),
+        (
+            moe.use_batched_activation_format and moe.in_dtype != torch.bfloat16,
+            f"{transport} in {moe.in_dtype}",
+            "use --dtype bfloat16",
+        ),
+        (lora and config.lora_config.fully_sharded_loras, "--fully-sharded-loras", drop),
+        (lora and parallel.enable_eplb, "LoRA with --enable-eplb", drop),
+        (lora and parallel.pcp_size > 1, "LoRA with prefill context parallelism", drop),
+        (lora and has_slices, "LoRA with slices of the experts", join_slices),
         (config.parallel_config.enable_elastic_ep, "--enable-elastic-ep", drop),
         (config.kernel_config.monokernel, "--monokernel", drop),
         (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", drop),
@@ -54,9 +80,9 @@ def refuse_engine_options(prefix: str, layer: Any, moe: Any, settings: Settings)
             drop,
         ),
         (
-            parallel.enable_eplb and settings.count_slices(moe.num_local_experts) > 1,
+            parallel.enable_eplb and has_slices,
             "--enable-eplb with slices of the experts",
-            "unset MAX_EXPERTS_PER_SLICE and VLLM_MOE_N_SLICE",
+            join_slices,
         ),
     ]
     for is_set, name, remedy in options:
