@@ -18,12 +18,15 @@ __device__ __forceinline__ int swizzled(int row, int piece, int row_bytes) {
 }
 
 // An L2 policy for operands: weights that no other tile reads should not displace activations.
+// Volatile, or both policies would be made early and hold registers.
 __device__ __forceinline__ std::uint64_t weight_cache_policy(bool shared) {
-  std::uint64_t keep;
-  std::uint64_t stream;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(keep));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(stream));
-  return shared ? keep : stream;
+  std::uint64_t policy;
+  if (shared) {
+    asm volatile("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
 }
 
 // Copies 16 bytes to shared memory, or zeros if `present` is false.

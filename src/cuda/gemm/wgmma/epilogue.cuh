@@ -32,16 +32,7 @@ class Epilogue {
 
   __device__ __forceinline__ void run(const Sums (&sums)[2]) const {
     Terms terms;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) terms[i / 2][i % 2] = {1.0F, 0.0F};
-    if (weights_.row_terms != nullptr) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) terms[i / 2][i % 2] = *terms_of(i / 2, i % 2);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      terms[i / 2][i % 2].scale *= task_.terms.scales[i / 2] * task_.terms.input_scale;
-    }
+    load_terms(terms);
 
     using Kind = GemmOutput::Kind;
     const Kind output = self_.gemm.output.kind;
@@ -81,6 +72,19 @@ class Epilogue {
     const int strip = strip_feature<Policy>(weights_.gated, self_.warp, mma);
     return weights_.terms_of(task_.expert, weights_.gated ? mma : 0,
                              group_feature() + strip + lane() / 4 + 8 * lower);
+  }
+
+  __device__ __forceinline__ void load_terms(Terms& terms) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) terms[i / 2][i % 2] = {1.0F, 0.0F};
+    if (weights_.row_terms != nullptr) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) terms[i / 2][i % 2] = *terms_of(i / 2, i % 2);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      terms[i / 2][i % 2].scale *= task_.terms.scales[i / 2] * task_.terms.input_scale;
+    }
   }
 
   // The row of the task that value `index` of a slice of 16 tokens belongs to.
@@ -154,7 +158,7 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void run_loop(const Sums (&sums)[2], const Terms& terms) const {
+  __device__ __forceinline__ void run_loop(const Sums (&sums)[2], Terms& terms) const {
     const Gemm& gemm = self_.gemm;
     const int rows = task_.rows;
 #pragma unroll 1
@@ -169,6 +173,8 @@ class Epilogue {
                        : "f"(sums[i / 8][8 * slice + i % 8]));
         }
       });
+      // Beside the widest sums, there are no registers to keep them during the activation.
+      if constexpr (kMaxColumnsOf<Policy> == kMaxBf16TileTokens) load_terms(terms);
       const float factor = row_factor(gemm, task_, first + lane() % 16);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {

@@ -154,8 +154,26 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
       if (sorted) prefetch_map(maps.input.boxes[i]);
     }
   }
+  const auto policy_of = [&](const TaskBuffer<Policy>& task) {
+    return weight_cache_policy(uniform(task.shares_weights) || !gemm.evicts_weights);
+  };
+  int early = 0;  // Stages whose weights were asked for while the predecessor still ran.
+  if (warp == 0) {
+    wait(pipeline.task_posted(0), 0);
+    const TaskBuffer<Policy>& task = pipeline.task<Policy>(0);
+    if (uniform(task.rows) < 0) return;
+    const int expert = uniform(task.expert);
+    const int band = uniform(task.first_band);
+    const std::uint64_t policy = policy_of(task);
+    early = min((uniform(task.end_band) - band) * geometry.steps, geometry.stages);
+#pragma unroll 1
+    for (int i = 0; i < early; ++i) {
+      if (!elect_one()) continue;
+      copy_weights<Policy>(gemm, maps.weights, pipeline, i, expert, band + i / geometry.steps,
+                           i % geometry.steps, policy);
+    }
+  }
   RingCursor stage;
-  int early = -1;  // Stages whose weights were asked for while the predecessor still ran.
   for (TaskCursor cursor;; ++cursor.count) {
     wait(pipeline.task_posted(cursor.index()), cursor.parity());
     const TaskBuffer<Policy>& task = pipeline.task<Policy>(cursor.index());
@@ -166,20 +184,7 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
     int band = uniform(task.first_band);
     int left = (uniform(task.end_band) - band) * geometry.steps;
     const int want_at = is_last ? min(left, kLookahead) : 0;
-    const std::uint64_t policy =
-        weight_cache_policy(uniform(task.shares_weights) || !gemm.evicts_weights);
-    const auto start_weights = [&](int to_stage, int of_band, int step) {
-      if (warp == 0 && elect_one()) {
-        copy_weights<Policy>(gemm, maps.weights, pipeline, to_stage, expert, of_band, step, policy);
-      }
-    };
-    if (early < 0) {
-      early = min(left, geometry.stages);
-#pragma unroll 1
-      for (int i = 0; i < early; ++i) {
-        start_weights(i, band + i / geometry.steps, i % geometry.steps);
-      }
-    }
+    const std::uint64_t policy = policy_of(task);
 
     const bool awaits = gemm.awaited_bands > 0;
     if (!sorted || awaits) wait(pipeline.task_described(cursor.index()), cursor.parity());
@@ -194,7 +199,10 @@ __device__ __forceinline__ void load(const Gemm& gemm, const Maps& maps, const P
         const RowCopies<groups> copies(gemm.input, task.unsorted,
                                        thread_index() - (kThreads - kLoaderThreads), step);
         wait(pipeline.stage_free(stage.index), stage.parity ^ 1);
-        if (early == 0) start_weights(stage.index, band, step);
+        if (early == 0 && warp == 0 && elect_one()) {
+          copy_weights<Policy>(gemm, maps.weights, pipeline, stage.index, expert, band, step,
+                               policy);
+        }
         early = max(early - 1, 0);
         copies.start(Pipeline::address(pipeline.input(stage.index)), rows);
         if (groups == 0 && left > kept && is_last && elect_one()) {
