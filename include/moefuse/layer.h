@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "moefuse/cache_stats.h"
 #include "moefuse/options.h"
 #include "moefuse/quantized.h"
 #include "moefuse/router.h"
@@ -112,6 +113,10 @@ struct LayerOptions {
   std::vector<ExpertTensor> expert_tensors;  // The layer fills these, and allocates the rest.
 
   std::optional<SharedExpert> shared;
+
+  // On a GPU: the routed experts stay in pinned host memory, and this many are cached on the GPU.
+  // Weights are still given there, so bring a few at a time, with `capacity` and pack_experts().
+  std::optional<int> resident_experts;
 };
 
 // LoRA adapters in BF16, aligned to 16. Adapter s adds w1_b[s, e] * w1_a[s, e] to expert e's W1,
@@ -176,6 +181,7 @@ struct LayerInfo {
   Format w2_format = Format::kBf16;
   ActFormat act_format = ActFormat::kBf16;  // Never kAuto.
   bool has_shared_expert = false;
+  int resident_experts = 0;  // 0 without a cache.
 };
 
 struct PassPlan {
@@ -259,6 +265,10 @@ class MoE {
   // Later calls read these tensors in place of those of the same names. The caller has moved the
   // rows, or will before the next call. No call may be running, and earlier graphs are void.
   void bind(std::span<const ExpertTensor> tensors);
+
+  // For a layer with resident_experts, which refuses expert_tensors() and bind(). Waits for
+  // `stream`.
+  [[nodiscard]] CacheStats cache_stats(Stream stream = nullptr) const;
 
   // The formats, dtypes and shapes of `experts` experts, with null `data` pointers.
   [[nodiscard]] Weights expert_layout(int experts = 1) const;

@@ -6,7 +6,7 @@ from moefuse._call import ExpertOutputs
 from moefuse._devices import DeviceInfo, backends, built_with_cuda, devices
 from moefuse._layer import MoE, is_supported
 from moefuse._native import lib as _lib
-from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
+from moefuse._plan import CacheStats, PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor, bytes_per_element
 from moefuse._quantizers import quantize, quantize_activations
 from moefuse._router import Router, Routes
@@ -25,6 +25,7 @@ __all__ = [
     "Activation",
     "Adapters",
     "Block",
+    "CacheStats",
     "DeviceInfo",
     "ExpertOutputs",
     "MoE",

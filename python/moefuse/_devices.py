@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from moefuse._arguments import require_type
 from moefuse._native import from_device, lib, to_device
 
 
@@ -32,3 +33,11 @@ def devices() -> list[DeviceInfo]:
 def backends(device: torch.device | str) -> list[str]:
     """The back ends that can run on `device`, the default first."""
     return list(lib.list_backends(from_device(device)))
+
+
+def require_device(device: torch.device | str) -> torch.device:
+    """The device with its index, if the library can use it."""
+    if not isinstance(device, torch.device):
+        require_type("device", device, str)
+    backends(device)
+    return to_device(from_device(device))

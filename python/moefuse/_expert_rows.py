@@ -50,6 +50,15 @@ def _each_part(value: Any, change: Any) -> Any:
     return value
 
 
+def moved(value: Any, device: torch.device, expert: int | None = None) -> Any:
+    """A matrix, pair or bias on `device`: all of it, or one expert's as a stack of one."""
+
+    def move(part: torch.Tensor, _: bool) -> torch.Tensor:
+        return (part if expert is None or part.ndim == 0 else part[expert : expert + 1]).to(device)
+
+    return _each_part(value, move)
+
+
 def stack_of_one(name: str, value: Any) -> Any:
     """One expert's matrix, pair or bias, with a first axis for the experts."""
     wanted = 1 if name.endswith("bias") else 2

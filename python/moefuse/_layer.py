@@ -14,10 +14,11 @@ from moefuse._adapters import Adapters, AdapterStore, LowRank
 from moefuse._arguments import as_int, as_int_or_none, require_type
 from moefuse._batched import call_batched
 from moefuse._call import ADAPTING_NAMES, NO_ADAPTING, NO_ROUTING, ExpertOutputs, Routing, Runner
+from moefuse._devices import require_device
 from moefuse._layer_arguments import Scale, Weight
 from moefuse._native import follow_torch_threads, from_device, lib, to_device
 from moefuse._ops import refuse_recording
-from moefuse._plan import PassPlan, Plan, Tactic, TuneResult
+from moefuse._plan import CacheStats, PassPlan, Plan, Tactic, TuneResult
 from moefuse._quantized import QuantizedTensor
 from moefuse._router import Router, Routes, router_to_native, routes_to_native
 from moefuse._shared_expert import SharedExpert, shared_to_native
@@ -33,7 +34,7 @@ def is_supported(format: str, act_format: str) -> bool:
 
 
 class MoE:
-    """A whole Mixture-of-Experts layer, for inference, on the device that holds its weights.
+    """A whole Mixture-of-Experts layer, for inference, on `device` or else that of its weights.
 
     `w1` is [E, N, H] or a pair (gate, up), and `w2` is [E, H, I]: BF16 tensors or QuantizedTensors.
     The layer either reads them in place or keeps a packed copy, so change them only through
@@ -66,6 +67,8 @@ class MoE:
         backend: str | None = None,
         capacity: int | None = None,
         expert_tensors: Mapping[str, torch.Tensor] | None = None,
+        device: torch.device | str | None = None,
+        resident_experts: int | None = None,
     ) -> None:
         refuse_recording("building a layer")
         require_type("gate_up", gate_up, str)
@@ -78,7 +81,20 @@ class MoE:
         require_type("backend", backend, str, optional=True)
         if not isinstance(activation, Activation):
             activation = Activation(activation)
-        device = convert.split_w1(w1)[0].device
+        given = (w1, w2, w1_bias, w2_bias)
+        source = convert.split_w1(w1)[0].device
+        to_pack = 1  # Experts that are taken one at a time, as the GPU may have no room for all.
+        if device is None:
+            device = source
+        else:
+            device = require_device(device)
+            router = router and router.to(device)
+            shared = shared and shared._to(device)
+            if resident_experts is not None and source != device:
+                to_pack = convert.count_experts(*given)
+                capacity = to_pack if capacity is None else capacity
+            first = 0 if to_pack > 1 else None
+            w1, w2, w1_bias, w2_bias = (rows.moved(each, device, first) for each in given)
         # Tells the binding whose stream and allocator to use.
         self._anchor = torch.empty(0, dtype=torch.uint8, device=to_device(from_device(device)))
         supplied = rows.rows_to_native(expert_tensors)
@@ -100,10 +116,15 @@ class MoE:
             "backend": backend or "",
             "capacity": as_int_or_none("capacity", capacity),
             "expert_tensors": supplied,
+            "resident_experts": as_int_or_none("resident_experts", resident_experts),
         }
         weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale)
         follow_torch_threads()
         self._handle = lib.layer_create(self._anchor, weights, options)
+        for row in range(1, to_pack):
+            w1_row, w2_row, *biases = (rows.moved(each, device, row) for each in given)
+            one = convert.weights_to_native(w1_row, w2_row, biases[0], biases[1], None, None)
+            lib.layer_pack_experts(self._anchor, self._handle, row, one, None)
         self._info = dict(lib.layer_info(self._handle))
         self._device = device
         self._runner = Runner(self._handle, device, self._info, router.top_k if router else 0)
@@ -113,7 +134,7 @@ class MoE:
         self._trains_beside = any(each is not None and each.requires_grad for each in beside) or (
             shared is not None and convert.require_grad(*shared._weights)
         )
-        self._note_gradients(w1, w2, w1_bias, w2_bias)
+        self._note_gradients(*given)
         self._activation = activation
         self._router = router
         self._shared_gate = shared.gate_weight if shared else None
@@ -179,6 +200,16 @@ class MoE:
     @property
     def shared_experts(self) -> int:
         return int(self._info["shared_experts"])
+
+    @property
+    def resident_experts(self) -> int | None:
+        """How many routed experts the GPU holds, if the layer keeps them in host memory."""
+        return int(self._info["resident_experts"]) or None
+
+    def cache_stats(self) -> CacheStats:
+        """What that cache has done since the layer was built. Waits for torch's current stream."""
+        refuse_recording("cache_stats")
+        return CacheStats(*map(int, lib.layer_cache_stats(self._anchor, self._handle)))
 
     @overload
     def __call__(
@@ -324,6 +355,9 @@ class MoE:
         """
         refuse_recording("load_weights")
         sizes = (self.local_experts + self.shared_experts, self.hidden_size, self.intermediate_size)
+        if self.resident_experts:
+            given = (w1, w2, w1_bias, w2_bias)
+            w1, w2, w1_bias, w2_bias = (rows.moved(each, self._device) for each in given)
         weights = convert.weights_to_native(w1, w2, w1_bias, w2_bias, x_scale, h_scale, sizes)
         follow_torch_threads()
         lib.layer_load_weights(self._anchor, self._handle, weights)
@@ -411,6 +445,8 @@ class MoE:
         refuse_recording("pack_expert")
         require_type("activation", activation, Activation, optional=True)
         given = {"w1": w1, "w2": w2, "w1_bias": w1_bias, "w2_bias": w2_bias}
+        if self.resident_experts:
+            given = {name: rows.moved(each, self._device) for name, each in given.items()}
         constants = None if activation is None else activation_to_native(activation)
         weights = self._one_expert(given)
         lib.layer_pack_experts(self._anchor, self._handle, as_int("row", row), weights, constants)

@@ -91,6 +91,19 @@ def _check_before_copying(
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected torch.bfloat16")
 
 
+def count_experts(*weights: Any) -> int:
+    """The experts in w1, w2, w1_bias and w2_bias, checked for being taken one at a time."""
+    given = _by_name(*weights)
+    parts = [(name, part) for name, each in given.items() for part in tensors_of(each, name)]
+    _check_before_copying(given, None, is_stack=True)
+    count = given["w2"].shape[0]
+    for name, part in parts:
+        require_own_values(name, part)
+        if (len(part) if part.ndim else 1) != count:
+            raise ValueError(f"a part of {name} has shape {list(part.shape)} for {count} experts")
+    return count
+
+
 def weights_to_native(
     w1: Weight | Sequence[Weight],
     w2: Weight,

@@ -49,3 +49,13 @@ class TuneResult:
     microseconds: float
     default_microseconds: float
     measured: bool
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """What a cache of experts has done so far. An expert counts once in each pass that needs it."""
+
+    hits: int
+    misses: int
+    bytes_copied: int
+    row_bytes: int  # Of one expert.

@@ -1,7 +1,7 @@
 """The expert that every token passes through."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from moefuse import _layer_arguments as convert
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import dense, require_own_values, require_type
+from moefuse._expert_rows import moved
 from moefuse._layer_arguments import Scale, Weight
 
 
@@ -42,6 +43,10 @@ class SharedExpert:
     @property
     def _weights(self) -> tuple[Any, Any, Any, Any]:
         return self.w1, self.w2, self.w1_bias, self.w2_bias
+
+    def _to(self, device: torch.device) -> "SharedExpert":
+        names = ("w1", "w2", "gate_weight", "w1_bias", "w2_bias")
+        return replace(self, **{name: moved(getattr(self, name), device) for name in names})
 
 
 def shared_to_native(shared: SharedExpert) -> dict[str, Any]:

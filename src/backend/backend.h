@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/row_cache.h"
 #include "formats/activation.h"
 #include "formats/adapters.h"
 #include "formats/batches.h"
@@ -22,6 +23,9 @@
 #include "moefuse/tensor.h"
 
 namespace moefuse {
+
+// The GPU's sort keeps two counts for each in 32 KB.
+inline constexpr int kMaxStoredExperts = 4096;
 
 // What is fixed for a layer's life.
 struct LayerSpec {
@@ -39,6 +43,7 @@ struct LayerSpec {
   bool weight_on_input = false;
   bool batch_invariant = false;
   Allocator allocate;
+  int resident_experts = 0;  // Not 0: the rows are in host memory, and a RowCache has this many.
 
   [[nodiscard]] int stored_experts() const { return routed_experts + shared_experts; }
 };
@@ -79,6 +84,10 @@ struct Binding {
   ExpertWeights in_place;           // Good for the matrices that the back end borrows.
   std::span<std::byte* const> own;  // In the order of own_rows().
   const ActivationParams* activation_params = nullptr;
+
+  // With a cache, these rows are only packed and unpacked, and passes read the resident ones.
+  RowCache* cache = nullptr;
+  const Binding* resident = nullptr;
 };
 
 struct PassShape {

@@ -1,5 +1,6 @@
 #include "moefuse/devices.h"
 
+#include "backend/host_memory.h"
 #include "binding/convert.h"
 
 namespace moefuse::binding {
@@ -10,6 +11,10 @@ ffi::String library_version() { return std::string(version()); }
 bool has_cuda() { return built_with_cuda(); }
 
 ffi::String missing_gpu_reason() { return why_no_gpu(); }
+
+std::int64_t available_host_bytes() {
+  return static_cast<std::int64_t>(moefuse::available_host_bytes());
+}
 
 ffi::Array<ffi::String> list_backends(int device) {
   ffi::Array<ffi::String> names;
@@ -34,6 +39,7 @@ ffi::Array<Record> list_devices() {
 MOEFUSE_EXPORT(library_version)
 MOEFUSE_EXPORT(has_cuda)
 MOEFUSE_EXPORT(missing_gpu_reason)
+MOEFUSE_EXPORT(available_host_bytes)
 MOEFUSE_EXPORT(list_backends)
 MOEFUSE_EXPORT(list_devices)
 

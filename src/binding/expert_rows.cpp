@@ -33,6 +33,11 @@ void layer_bind(Handle layer, const Record& tensors) {
   layer_of(layer).bind(to_expert_tensors(tensors));
 }
 
+ffi::Array<std::int64_t> layer_cache_stats(ffi::AnyView anchor, Handle layer) {
+  const CacheStats stats = layer_of(layer).cache_stats(stream_of(anchor));
+  return {stats.hits, stats.misses, stats.bytes_copied, stats.row_bytes};
+}
+
 Record from_weights_layout(const Weights& weights) {
   const auto matrix = [](const QuantizedView& view) -> ffi::Any {
     if (!view.data.present()) return nullptr;
@@ -88,6 +93,7 @@ void layer_unpack_experts(ffi::AnyView anchor, Handle layer, int first_row, cons
 MOEFUSE_EXPORT(layer_expert_tensors)
 MOEFUSE_EXPORT(layer_expert_map)
 MOEFUSE_EXPORT(layer_bind)
+MOEFUSE_EXPORT(layer_cache_stats)
 MOEFUSE_EXPORT(layer_expert_layout)
 MOEFUSE_EXPORT(layer_shared_layout)
 MOEFUSE_EXPORT(layer_load_shared)

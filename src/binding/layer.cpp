@@ -57,22 +57,22 @@ SharedExpert to_shared(const Record& record) {
 }
 
 LayerOptions to_options(const Record& record) {
-  LayerOptions options{
-      .activation = to_activation(field<Record>(record, "activation")),
-      .gate_up = parse_gate_up(field<std::string>(record, "gate_up")),
-      .num_experts = to_optional<int>(record["num_experts"]),
-      .expert_offset = field<int>(record, "expert_offset"),
-      .expert_map = to_vector<std::int32_t>(record["expert_map"]),
-      .shared_experts = field<int>(record, "shared_experts"),
-      .weight_on_input = field<bool>(record, "weight_on_input"),
-      .act_format = parse_act_format(field<std::string>(record, "act_format")),
-      .allow_requantize = field<bool>(record, "allow_requantize"),
-      .slice_tokens = to_optional<int>(record["slice_tokens"]),
-      .batch_invariant = field<bool>(record, "batch_invariant"),
-      .backend = field<std::string>(record, "backend"),
-      .allocate = allocate_from_torch,
-      .capacity = to_optional<int>(record["capacity"]),
-      .expert_tensors = to_expert_tensors(field<Record>(record, "expert_tensors"))};
+  LayerOptions options{.activation = to_activation(field<Record>(record, "activation")),
+                       .gate_up = parse_gate_up(field<std::string>(record, "gate_up")),
+                       .num_experts = to_optional<int>(record["num_experts"]),
+                       .expert_offset = field<int>(record, "expert_offset"),
+                       .expert_map = to_vector<std::int32_t>(record["expert_map"]),
+                       .shared_experts = field<int>(record, "shared_experts"),
+                       .weight_on_input = field<bool>(record, "weight_on_input"),
+                       .act_format = parse_act_format(field<std::string>(record, "act_format")),
+                       .allow_requantize = field<bool>(record, "allow_requantize"),
+                       .slice_tokens = to_optional<int>(record["slice_tokens"]),
+                       .batch_invariant = field<bool>(record, "batch_invariant"),
+                       .backend = field<std::string>(record, "backend"),
+                       .allocate = allocate_from_torch,
+                       .capacity = to_optional<int>(record["capacity"]),
+                       .expert_tensors = to_expert_tensors(field<Record>(record, "expert_tensors")),
+                       .resident_experts = to_optional<int>(record["resident_experts"])};
   if (record["router"] != nullptr) {
     options.router = to_router(field<ffi::Array<ffi::Any>>(record, "router"));
   }
@@ -121,6 +121,7 @@ Record layer_info(Handle handle) {
           {"w2_format", std::string(name_of(info.w2_format))},
           {"act_format", std::string(name_of(info.act_format))},
           {"has_shared_expert", info.has_shared_expert},
+          {"resident_experts", info.resident_experts},
           {"borrows_shared", layer.borrows_shared_weights()},
           {"borrows_w1", layer.borrows_weights(1)},
           {"borrows_w2", layer.borrows_weights(2)}};

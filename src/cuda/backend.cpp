@@ -2,20 +2,22 @@
 //
 //   [logits]  [route]  [sort]  [stage x]  [spread x]  GEMM1  [stage h]  GEMM2  combine
 //
-// A shared expert that the family cannot take has a chain of its own, on a second stream.
+// A shared expert that the family cannot take has a chain of its own, on a second stream. With a
+// cache of experts, all from the sort to GEMM2 runs once for each of the cache's waves.
 #include "cuda/backend.h"
 
 #include <array>
 #include <optional>
 
 #include "backend/memory.h"
+#include "cuda/adapters/stage.h"
+#include "cuda/cache/cache.h"
 #include "cuda/chain.h"
 #include "cuda/routing/logits.h"
 #include "cuda/routing/route.h"
 #include "cuda/runtime/side_stream.h"
 #include "cuda/weights/pack.h"
 #include "cuda/weights/weights.h"
-#include "moefuse/error.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -49,6 +51,7 @@ class GpuBackend final : public Backend {
   GpuBackend(const LayerSpec& spec, const ExpertWeights& weights, bool chained, bool hopper)
       : problem_(problem_of(spec, weights)),
         planner_(problem_, hopper),
+        adapter_stage_(problem_, hopper),
         name_(hopper ? "hopper" : "portable"),
         chained_(chained),
         constants_(
@@ -77,12 +80,19 @@ class GpuBackend final : public Backend {
 
   void bind(const Binding& rows) override {
     const DeviceGuard guard(spec_.device.index);
-    std::span own = rows.own;
-    for (int i = 0; i < 2; ++i) {
-      bind_weights(problem_.gemms[i], rows.in_place.gemm(i), own);
-      problem_.gemms[i].activation_params = rows.activation_params;
-    }
+    const auto bind_to = [](std::array<GemmWeights, 2>& gemms, const Binding& to) {
+      std::span own = to.own;
+      for (int i = 0; i < 2; ++i) {
+        bind_weights(gemms[i], to.in_place.gemm(i), own);
+        gemms[i].activation_params = to.activation_params;
+        gemms[i].experts = to.in_place.down.weights.experts;
+      }
+    };
+    bind_to(gemms_, rows);
+    bind_to(problem_.gemms, rows.resident == nullptr ? rows : *rows.resident);
+    cache_ = static_cast<ExpertCache*>(rows.cache);
     for (const auto& family : planner_.families()) family->prepare();
+    adapter_stage_.bind();
   }
 
   void pack(int first_row, const ExpertWeights& weights, Stream stream) override {
@@ -112,6 +122,11 @@ class GpuBackend final : public Backend {
     return arena.size();
   }
 
+  [[nodiscard]] std::size_t adapter_workspace_size(int tokens, int top_k,
+                                                   const AdapterJob& job) const override {
+    return adapter_stage_.workspace_size(tokens, top_k, job);
+  }
+
   [[nodiscard]] std::vector<Tactic> tactics(const PassShape& shape) const override {
     return planner_.candidates(shape);
   }
@@ -121,31 +136,31 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Pass& pass) const override {
-    if (pass.adapters.present()) throw UnsupportedError("the GPU back end has no adapters");
     const DeviceGuard guard(spec_.device.index);
-    Chain chain = chain_of(pass, chained_);
-    if (pass.shared.backend == nullptr) return run_chain(chain, {});
+    const Queue queue{pass.stream, chained_};
+    if (pass.shared.backend == nullptr) return run_pass(pass, queue, {});
     const auto& shared = static_cast<const GpuBackend&>(*pass.shared.backend);
-    const PassShape shape{pass.x.rows, pass.routes.top_k};
-    if (planner_.family_of(pass.tactic).takes_shared(shape, pass.tactic, shared.problem_)) {
+    const PassShape shape = pass.shape();
+    const Family& family = planner_.family_of(pass.tactic);
+    if (!pass.adapters.present() && family.takes_shared(shape, pass.tactic, shared.problem_)) {
       const Pass own = pass.shared.pass(pass, &pass.tactic);
-      Chain beside = shared.chain_of(own, chained_);
-      return run_chain(chain, {.gate = pass.shared.gate, .shared = &beside});
+      Chain beside = shared.chain_of(own, queue);
+      return run_pass(pass, queue, {.gate = pass.shared.gate, .shared = &beside});
     }
 
     // Blocks with dealt work must all start at once, so the two chains then divide the GPU. The
     // shared expert gets more than its due, and its kernels take no room before they can use it.
     double share = 0;
-    if (chain.forms().is_dealt) {
+    if (family.forms(shape, pass.tactic).is_dealt) {
       const double effort = 1.3 * shared.problem_.effort({shape.tokens, 0});
       share = std::clamp(effort / (effort + problem_.effort(shape)), 0.08, 0.9);
     }
     const SideStream& side = SideStream::of(pass.stream, spec_.device.index);
     Pass own = pass.shared.pass(pass);
     own.stream = side.fork();
-    Chain beside = shared.chain_of(own, chained_ && share == 0);
-    shared.run_chain(beside, {.gate = pass.shared.gate, .gpu_share = share == 0 ? 1 : share});
-    run_chain(chain, {.side = &side, .gpu_share = 1 - share});
+    shared.run_pass(own, {own.stream, chained_ && share == 0},
+                    {.gate = pass.shared.gate, .gpu_share = share == 0 ? 1 : share});
+    run_pass(pass, queue, {.side = &side, .gpu_share = 1 - share});
   }
 
  private:
@@ -155,42 +170,67 @@ class GpuBackend final : public Backend {
     Chain* shared = nullptr;
     const SideStream* side = nullptr;
     double gpu_share = 1;
+    bool follows_logits = false;  // Whose kernel has waited for x.
   };
 
-  [[nodiscard]] Chain chain_of(const Pass& pass, bool chained) const {
-    return {problem_, planner_, constants_->static_scales, pass, {pass.stream, chained}};
+  [[nodiscard]] Chain chain_of(const Pass& pass, const Queue& queue, bool is_wave = false) const {
+    return {problem_, planner_, constants_->static_scales, pass, queue, is_wave};
   }
 
-  void run_chain(Chain& chain, const Meeting& meeting) const {
-    const auto& [gate, shared, side, gpu_share] = meeting;
+  void run_pass(const Pass& pass, const Queue& queue, Meeting meeting) const {
+    meeting.follows_logits = pass.logits.experts > 0 || meeting.gate.experts > 0;
+    if (meeting.follows_logits) {
+      compute_logits(pass.logits, meeting.gate, problem_.limits.multiprocessors, queue);
+    }
+    if (pass.routing.tokens > 0) route(pass.routing, queue);
+    if (cache_ == nullptr) return run_chain(chain_of(pass, queue), pass.routes, meeting, true);
+
+    ExpertCache::Lease lease(*cache_, pass.routes, pass.x.rows, queue);
+    Pass part = pass;
+    for (int wave = 0; wave < lease.waves(); ++wave) {
+      part.routes = lease.start(wave);
+      run_chain(chain_of(part, queue, lease.waves() > 1), pass.routes, meeting,
+                wave + 1 == lease.waves());
+      meeting.shared = nullptr;
+      meeting.follows_logits = false;
+    }
+  }
+
+  // `routes` are those of the whole pass, which the last chain ends.
+  void run_chain(Chain chain, const RouteTable& routes, const Meeting& meeting,
+                 bool is_last) const {
+    const auto& [gate, shared, side, gpu_share, follows_logits] = meeting;
     const Pass& pass = chain.pass();
     const Queue& queue = chain.queue();
-    const bool has_logits = pass.logits.experts > 0 || gate.experts > 0;
-    if (has_logits) compute_logits(pass.logits, gate, problem_.limits.multiprocessors, queue);
-
-    if (pass.routing.tokens > 0) route(pass.routing, queue);
-
-    const bool is_direct =
-        chain.takes_x_as_it_is() && (shared == nullptr || shared->takes_x_as_it_is());
-    const Combine sum = chain.last_sum();
+    Combine sum = chain.last_sum();
     const bool combines = pass.finalize && chain.forms().combines && side == nullptr;
-    for (const auto gemm : {&Chain::gemm1, &Chain::gemm2}) {
-      Launch step = (chain.*gemm)();
-      std::optional<Launch> beside;
-      if (shared != nullptr) step.shared = &beside.emplace((shared->*gemm)());
-      step.combine = combines && step.which == 1 ? &sum : nullptr;
-      step.gpu_share = gpu_share;
-      step.x_is_ready = has_logits && is_direct;
-      step.family.launch(step, queue);
+    if (pass.adapters.present()) {
+      adapter_stage_.run(chain, routes, gpu_share);
+    } else {
+      const bool is_direct =
+          chain.takes_x_as_it_is() && (shared == nullptr || shared->takes_x_as_it_is());
+      for (const auto gemm : {&Chain::gemm1, &Chain::gemm2}) {
+        Launch step = (chain.*gemm)();
+        std::optional<Launch> beside;
+        if (shared != nullptr) step.shared = &beside.emplace((shared->*gemm)());
+        step.combine = combines && step.which == 1 ? &sum : nullptr;
+        step.gpu_share = gpu_share;
+        step.x_is_ready = follows_logits && is_direct;
+        step.family.launch(step, queue);
+      }
     }
+    if (!is_last) return;
     if (side != nullptr) side->join();
+    sum.routes = routes;
     if (pass.finalize && !combines) combine(sum, queue);
   }
 
   Problem problem_;
   const LayerSpec& spec_ = problem_.spec;
-  const std::array<GemmWeights, 2>& gemms_ = problem_.gemms;
+  std::array<GemmWeights, 2> gemms_ = problem_.gemms;  // On all the rows, resident or not.
   Planner planner_;
+  AdapterStage adapter_stage_;
+  ExpertCache* cache_ = nullptr;
   std::string_view name_;
   bool chained_;
   std::shared_ptr<Constants> constants_;  // On the device.

@@ -11,4 +11,8 @@ namespace moefuse::cuda {
 std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights,
                                       bool portable);
 
+// For a layer with LayerSpec::resident_experts, whose tensors have rows of these sizes.
+std::unique_ptr<RowCache> make_cache(const LayerSpec& spec, std::span<const std::size_t> row_bytes,
+                                     Stream stream);
+
 }  // namespace moefuse::cuda

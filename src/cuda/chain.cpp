@@ -18,7 +18,7 @@ Workspace lay_out(Arena& arena, const Problem& problem, const Planner& planner, 
     return taken;
   };
   Workspace space;
-  space.tickets = arena.take<unsigned>(2);
+  space.tickets = arena.take<unsigned>(kTickets);
   space.local_pairs = arena.take<int>(1);
   for (const auto& family : planner.families()) family->reserve(arena, pairs, space.family);
   space.block_counts = arena.take<int>(std::int64_t{kMaxSortBlocks} * spec.stored_experts());
@@ -34,7 +34,7 @@ Workspace lay_out(Arena& arena, const Problem& problem, const Planner& planner, 
 }
 
 Chain::Chain(const Problem& problem, const Planner& planner, const float* static_scales,
-             const Pass& pass, const Queue& queue)
+             const Pass& pass, const Queue& queue, bool is_wave)
     : problem_(problem),
       spec_(problem.spec),
       static_scales_(static_scales),
@@ -46,6 +46,17 @@ Chain::Chain(const Problem& problem, const Planner& planner, const float* static
       gemm_{.weights = problem.gemms[0], .routes = pass.routes} {
   Arena arena(pass.workspace);
   space_ = lay_out(arena, problem, planner, shape_.tokens, shape_.top_k);
+  workspace_end_ = pass.workspace + arena.size();
+  if (is_wave) forms_.sorted_x = forms_.combines = false;
+  if (pass.adapters.present()) {
+    forms_.h_kind = GemmOutput::Kind::kBf16;
+    forms_.overlaps = forms_.combines = false;
+  }
+}
+
+int* Chain::places() const {
+  const bool is_needed = forms_.sorted_x || (forms_.sorted_h && pass_.adapters.present());
+  return is_needed ? space_.family.places : nullptr;
 }
 
 bool Chain::takes_x_as_it_is() const {
@@ -103,10 +114,9 @@ void Chain::sort() {
                        : tile_capacity(pairs, spec_.stored_experts(), width);
   if (forms_.sorter == Sorter::kKernel) {
     gemm_.ticket = space_.tickets;
-    if (forms_.overlaps && !stages_h())
-      tiles.progress = reinterpret_cast<unsigned*>(space_.family.places);
+    if (forms_.overlaps && !stages_h()) tiles.progress = space_.family.progress();
     sort_pairs({pass_.routes, pairs, tiles, space_.block_counts, space_.tickets, space_.local_pairs,
-                forms_.sorted_x ? space_.family.places : nullptr, pass_.batches},
+                places(), pass_.batches},
                queue_);
   } else if (forms_.sorter == Sorter::kEveryBlock) {
     tiles.unsorted_pairs = pairs;

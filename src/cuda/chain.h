@@ -31,13 +31,18 @@ Workspace lay_out(Arena& arena, const Problem& problem, const Planner& planner, 
 
 class Chain {
  public:
-  // `static_scales` are those of x and h, on the device. Enqueues nothing.
+  // `static_scales` are those of x and h, on the device. A wave has only some of a pass's
+  // experts, and must leave the others' results alone. Enqueues nothing.
   Chain(const Problem& problem, const Planner& planner, const float* static_scales,
-        const Pass& pass, const Queue& queue);
+        const Pass& pass, const Queue& queue, bool is_wave = false);
 
   [[nodiscard]] const Pass& pass() const { return pass_; }
   [[nodiscard]] const Queue& queue() const { return queue_; }
   [[nodiscard]] const Forms& forms() const { return forms_; }
+  [[nodiscard]] std::byte* workspace_end() const { return workspace_end_; }
+
+  // Each pair's row in the sort's order, if anything but the GEMMs needs that, and otherwise null.
+  [[nodiscard]] int* places() const;
 
   // Whether GEMM1 reads the caller's BF16 rows, with no kernel before it.
   [[nodiscard]] bool takes_x_as_it_is() const;
@@ -69,6 +74,7 @@ class Chain {
   const Family& family_;
   Forms forms_;
   Workspace space_;
+  std::byte* workspace_end_;
   Gemm gemm_;
 };
 

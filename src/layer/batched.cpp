@@ -18,6 +18,9 @@ int check_batches(const LayerState& layer, const BatchedCall& call) {
         "the layer has a shared expert, but a batched call has no tokens to pass through it; "
         "build a layer without one");
   }
+  if (spec.resident_experts > 0) {
+    throw UnsupportedError("a batched call is not offered with resident_experts; pass Routes");
+  }
   const TensorView values = value_shape(call.x);
   if (values.rank != 3 || values.shape[0] != spec.routed_experts) {
     throw ValueError(message("x has shape ", shape_text(shape_of(values)), "; it must be [",

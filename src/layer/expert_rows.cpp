@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/memory.h"
+#include "cuda/backend.h"
 #include "layer/checks.h"
 #include "layer/parts.h"
 #include "layer/spec.h"
@@ -67,6 +68,7 @@ void ExpertRows::create_tensors(const Weights& weights, std::span<const ExpertTe
   add(kActivationRows, sizeof(ActivationParams));
 
   replace_tensors(given);
+  if (spec_.resident_experts > 0) create_cache(stream);
   for (ExpertTensor& tensor : tensors_) {
     if (tensor.bytes.data != nullptr) continue;
     tensor.owner = spec_.allocate(byte_count(tensor.bytes), spec_.device);
@@ -78,6 +80,25 @@ void ExpertRows::create_tensors(const Weights& weights, std::span<const ExpertTe
     const TensorView unfilled = rows_of(tensor.name, filled, stored - filled);
     fill_bytes(unfilled.data, 0xFF, byte_count(unfilled), spec_.device, stream);
   }
+}
+
+void ExpertRows::create_cache([[maybe_unused]] Stream stream) {
+#ifdef MOEFUSE_WITH_CUDA
+  std::vector<std::size_t> row_bytes(tensors_.size());
+  std::ranges::transform(tensors_, row_bytes.begin(),
+                         [](const ExpertTensor& tensor) { return tensor.bytes.shape[1]; });
+  cache_ = cuda::make_cache(spec_, row_bytes, stream);
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    tensors_[i].bytes.data = cache_->host_tensors()[i];
+  }
+#endif
+}
+
+void ExpertRows::refuse_if_cached(std::string_view action) const {
+  if (cache_ == nullptr) return;
+  throw UnsupportedError(message(action,
+                                 " is not offered with resident_experts, as the cache would ",
+                                 "not follow a changed row; pack and unpack experts instead"));
 }
 
 // Changes nothing unless all are right.
@@ -104,16 +125,34 @@ void ExpertRows::replace_tensors(std::span<const ExpertTensor> given) {
 }
 
 void ExpertRows::bind_backend() {
-  Weights in_place = layout(spec_.stored_experts());
-  for (const Part& part : parts_of(in_place)) {
-    if (const auto* tensor = find_tensor(tensors_, part.key)) part.tensor.data = tensor->bytes.data;
+  // `own` takes the addresses that the binding points to.
+  const auto binding = [&](const std::vector<ExpertTensor>& tensors, int rows,
+                           std::vector<std::byte*>& own) {
+    Weights in_place = layout(rows);
+    for (const Part& part : parts_of(in_place)) {
+      if (const auto* tensor = find_tensor(tensors, part.key))
+        part.tensor.data = tensor->bytes.data;
+    }
+    for (const RowShape& shape : backend_->own_rows()) {
+      own.push_back(static_cast<std::byte*>(find_tensor(tensors, shape.name)->bytes.data));
+    }
+    const void* params = find_tensor(tensors, kActivationRows)->bytes.data;
+    return Binding{placed_weights(shapes_, in_place), own,
+                   static_cast<const ActivationParams*>(params)};
+  };
+  std::array<std::vector<std::byte*>, 2> own;
+  Binding all = binding(tensors_, spec_.stored_experts(), own[0]);
+  if (cache_ == nullptr) return backend_->bind(all);
+
+  std::vector<ExpertTensor> on_device = tensors_;
+  for (std::size_t i = 0; i < on_device.size(); ++i) {
+    on_device[i].bytes.data = cache_->device_tensors()[i];
   }
-  std::vector<std::byte*> own;
-  for (const RowShape& shape : backend_->own_rows()) {
-    own.push_back(static_cast<std::byte*>(rows_of(shape.name, 0, 0).data));
-  }
-  backend_->bind({placed_weights(shapes_, in_place), own,
-                  static_cast<const ActivationParams*>(rows_of(kActivationRows, 0, 0).data)});
+  const Binding resident =
+      binding(on_device, spec_.resident_experts + spec_.shared_experts, own[1]);
+  all.cache = cache_.get();
+  all.resident = &resident;
+  backend_->bind(all);
 }
 
 // Absent if the layer has no such tensor.
@@ -127,6 +166,7 @@ TensorView ExpertRows::rows_of(std::string_view name, int first_row, int count) 
 }
 
 std::vector<ExpertTensor> ExpertRows::tensors() const {
+  refuse_if_cached("expert_tensors");
   for (const ExpertTensor& one : tensors_) {
     for (const ExpertTensor& other : tensors_) {
       if (&one < &other) check_disjoint(one.name, one.bytes, other.name, other.bytes);
@@ -136,6 +176,7 @@ std::vector<ExpertTensor> ExpertRows::tensors() const {
 }
 
 void ExpertRows::bind(std::span<const ExpertTensor> tensors) {
+  refuse_if_cached("bind");
   replace_tensors(tensors);
   bind_backend();
 }
@@ -180,6 +221,7 @@ void ExpertRows::write_rows(int first_row, const Weights& weights,
   copy_and_wait(rows_of(kActivationRows, first_row, 0).data, params.data(), params.size_bytes(),
                 spec_.device, stream);
   backend_->pack(first_row, experts, stream);
+  if (cache_ != nullptr) cache_->forget(stream);
   synchronize(spec_.device, stream);
 }
 

@@ -24,6 +24,7 @@ class ExpertRows {
 
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
   [[nodiscard]] const Backend& backend() const { return *backend_; }
+  [[nodiscard]] const RowCache* cache() const { return cache_.get(); }
   [[nodiscard]] GateUp gate_up() const { return gate_up_; }
 
   // The formats and shapes of `experts` experts, without addresses.
@@ -42,6 +43,8 @@ class ExpertRows {
   [[nodiscard]] int checked_count(int first_row, const Weights& weights) const;
   [[nodiscard]] TensorView rows_of(std::string_view name, int first_row, int count) const;
   void create_tensors(const Weights& weights, std::span<const ExpertTensor> given, Stream stream);
+  void create_cache(Stream stream);
+  void refuse_if_cached(std::string_view action) const;
   void replace_tensors(std::span<const ExpertTensor> given);
   void bind_backend();
   void write_rows(int first_row, const Weights& weights, std::span<const ActivationParams> params,
@@ -52,6 +55,7 @@ class ExpertRows {
   std::vector<ActivationParams> params_;  // As the layer was built.
   Weights layout_;                        // The addresses of these two are stale.
   ExpertWeights shapes_;
+  std::unique_ptr<RowCache> cache_;  // If there is one, tensors_ are its host memory.
   std::unique_ptr<Backend> backend_;
   std::vector<ExpertTensor> tensors_;
 };

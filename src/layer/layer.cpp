@@ -47,7 +47,8 @@ LayerState::LayerState(const Weights& weights, const LayerOptions& options, Stre
           .w1_format = weights.w1.format,
           .w2_format = weights.w2.format,
           .act_format = spec.act_format,
-          .has_shared_expert = shared.has_value()};
+          .has_shared_expert = shared.has_value(),
+          .resident_experts = spec.resident_experts};
 }
 
 MoE::MoE(const Weights& weights, const LayerOptions& options, Stream stream) {
@@ -64,7 +65,7 @@ const LayerInfo& MoE::info() const { return state_->info; }
 
 bool MoE::borrows_weights(int gemm) const {
   if (gemm != 1 && gemm != 2) throw ValueError(message("gemm is ", gemm, "; it must be 1 or 2"));
-  return state_->backend.borrows_weights(gemm);
+  return state_->backend.borrows_weights(gemm) && state_->experts.cache() == nullptr;
 }
 
 bool MoE::borrows_shared_weights() const {
@@ -85,6 +86,13 @@ ExpertTensor MoE::expert_map() const {
   return {"expert_map",
           {state.expert_map.get(), DType::kInt32, state.spec.device, 1, {state.spec.num_experts}},
           state.expert_map};
+}
+
+CacheStats MoE::cache_stats(Stream stream) const {
+  const RowCache* cache = state_->experts.cache();
+  if (cache == nullptr) throw ValueError("the layer has no cache; build it with resident_experts");
+  refuse_during_capture("cache_stats", state_->spec.device, stream);
+  return cache->stats(stream);
 }
 
 void MoE::bind(std::span<const ExpertTensor> tensors) { state_->experts.bind(tensors); }

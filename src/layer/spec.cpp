@@ -10,8 +10,7 @@ namespace moefuse {
 namespace {
 
 constexpr int kMaxSharedExperts = 32;
-constexpr int kMaxStoredExperts = 4096;  // The GPU's sort keeps two counts for each in 32 KB.
-constexpr int kMaxExperts = 1 << 15;     // What the 16 signed bits of a packed route can name.
+constexpr int kMaxExperts = 1 << 15;  // What the 16 signed bits of a packed route can name.
 
 void check_expert_map(const LayerOptions& options, const LayerSpec& spec) {
   const std::vector<std::int32_t>& map = options.expert_map;
@@ -49,6 +48,28 @@ void check_expert_range(const LayerOptions& options, const LayerSpec& spec) {
   throw ValueError(message("expert_offset is ", offset, " and w1 holds ", spec.routed_experts,
                            " routed experts, but num_experts is ", spec.num_experts,
                            "; the local experts must lie in [0, num_experts)"));
+}
+
+int resident_experts(const LayerOptions& options, const LayerSpec& spec) {
+  if (!options.resident_experts) return 0;
+  const int resident = *options.resident_experts;
+  if (spec.device.type != DeviceType::kCuda) {
+    throw ValueError(
+        "resident_experts is given, but the layer is on the CPU; name a GPU as device");
+  }
+  // One row is filled while another is multiplied.
+  const int least =
+      std::min(std::max(options.router ? options.router->top_k : 0, 2), spec.routed_experts);
+  if (resident < least || resident > spec.routed_experts) {
+    throw ValueError(message("resident_experts is ", resident, "; it must be from ", least,
+                             " (top_k, and at least 2) to ", spec.routed_experts,
+                             " (the local experts)"));
+  }
+  if (!options.expert_tensors.empty()) {
+    throw UnsupportedError(
+        "expert_tensors is given, but a layer with resident_experts owns its rows");
+  }
+  return resident;
 }
 
 }  // namespace
@@ -98,6 +119,7 @@ LayerSpec layer_spec(const LayerOptions& options, const ExpertWeights& weights,
   } else {
     check_expert_range(options, spec);
   }
+  spec.resident_experts = resident_experts(options, spec);
   return spec;
 }
 

@@ -176,6 +176,11 @@ std::vector<std::int32_t> draw_routes(int tokens, int top_k, int num_experts, bo
 std::vector<TuneResult> MoE::tune(std::span<const int> token_counts, const TuneOptions& options) {
   State& layer = *state_;
   refuse_during_capture("tuning", layer.spec.device, options.stream);
+  if (layer.spec.resident_experts > 0) {
+    throw UnsupportedError(
+        "with resident_experts, tuning would time the copies; tune a layer without it, and load "
+        "its tuning file here");
+  }
   std::vector<int> top_ks = {layer.top_k_or_default(options.top_k)};
   if (!options.top_k && !layer.router) {
     top_ks.assign(kUsualTopKs.begin(),

@@ -25,6 +25,9 @@ _ROUNDED_OPERANDS = 2.0**-7
 # Those hold up to this many terms. Tensor cores truncate, so their error grows with the length.
 _TERMS = 4096
 
+# With adapters, a GPU rounds W1 x to BF16 before the weights' own scales.
+_UNSCALED_SUM = 2.0**-8
+
 # The wgmma kernel multiplies h by its scale's approximate reciprocal, so a tie can go either way.
 _RECIPROCAL = 2.0**-21
 
@@ -159,7 +162,7 @@ class Pairs:
         errors = fraction * norms.sqrt()
         if added is not None:
             if self._on_gpu:
-                sums, errors = _to_bf16(sums, errors + _FP32_SUM * sums.abs())
+                errors += _UNSCALED_SUM * sums.abs()
             for total, part in zip((biases, errors), added, strict=True):
                 total += torch.stack(oracle.halves(self._arguments, gated, part.T)).mT[: len(sums)]
         sums += biases

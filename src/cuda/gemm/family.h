@@ -24,6 +24,8 @@ struct Problem {
   // A SharedExpert.
   [[nodiscard]] bool is_dense() const { return spec.routed_experts == 0; }
 
+  [[nodiscard]] bool has_all_experts() const { return spec.routed_experts >= spec.num_experts; }
+
   // The mean of an expert's rows. Their standard deviation is about its root.
   [[nodiscard]] double load(const PassShape& shape) const {
     if (is_dense()) return shape.tokens;
@@ -77,7 +79,10 @@ struct Launch {
 
 // The arrays that only some families need.
 struct FamilyScratch {
-  int* places = nullptr;  // For Forms::sorted_x: the sorted row of each pair. Or else the progress.
+  int* places = nullptr;  // The sorted row of each pair.
+
+  // No pass needs both.
+  [[nodiscard]] unsigned* progress() const { return reinterpret_cast<unsigned*>(places); }
 };
 
 class Family {

@@ -51,6 +51,7 @@ struct GemmWeights {
   bool splits_scale_blocks = false;     // Some 128 rows from a multiple of 128 differ in scale.
 
   ActivationKind activation = ActivationKind::kIdentity;
+  int expert_strips = 0;  // From one expert's strip scales to the next's.
   const ActivationParams* activation_params = nullptr;  // [experts]
 
   [[nodiscard]] MOEFUSE_HD int halves() const { return gated ? 2 : 1; }
@@ -65,7 +66,7 @@ struct GemmWeights {
            at_most(feature, features - 1);
   }
   [[nodiscard]] MOEFUSE_HD int strip_row(int expert, int half, int strip) const {
-    return (expert * halves() + half) * strips() + at_most(strip, strips() - 1);
+    return expert * expert_strips + half * strips() + at_most(strip, strips() - 1);
   }
   [[nodiscard]] MOEFUSE_HD const float* scales_of(int expert, int half, int strip) const {
     return strip_scales + std::int64_t{strip_row(expert, half, strip)} * depth_blocks();

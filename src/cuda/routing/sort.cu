@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
        tile += gridDim.x * kThreads) {
     list.entries[tile] = {};
   }
-  if (thread < 2) sort.tickets[thread] = 0;
+  if (thread < kTickets) sort.tickets[thread] = 0;
   if (thread == 0) *sort.local_pairs = static_cast<int>(placed);
 }
 

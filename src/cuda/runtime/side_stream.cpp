@@ -13,6 +13,12 @@ void follow(cudaStream_t later, cudaStream_t earlier, cudaEvent_t event) {
 
 }  // namespace
 
+Owned<cudaEvent_t> make_event(int device) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+  return own(event, cudaEventDestroy, device);
+}
+
 // Its kernels are the short ones, so they go first when both streams wait for room.
 SideStream::SideStream(Stream main, int device) : main_(static_cast<cudaStream_t>(main)) {
   int least = 0;
@@ -21,9 +27,7 @@ SideStream::SideStream(Stream main, int device) : main_(static_cast<cudaStream_t
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "cudaStreamCreate");
   side_ = own(stream, cudaStreamDestroy, device);
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
-  event_ = own(event, cudaEventDestroy, device);
+  event_ = make_event(device);
 }
 
 const SideStream& SideStream::of(Stream main, int device) {

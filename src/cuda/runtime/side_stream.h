@@ -5,6 +5,9 @@
 
 namespace moefuse::cuda {
 
+// Only for ordering. `device` is current.
+Owned<cudaEvent_t> make_event(int device);
+
 class SideStream {
  public:
   // Each thread has one for each stream that it calls on, so that no two captures, and no two

@@ -90,6 +90,7 @@ GemmWeights describe_weights(const LayerSpec& spec, const GemmSource& source) {
                       .layout = {matrix.scale_dtype, matrix.zero_point != nullptr,
                                  matrix.block_columns == kSlabDepth},
                       .has_row_terms = first.bias.data != nullptr || has_row_scales(first.format)};
+  weights.expert_strips = weights.halves() * weights.strips();
   with_policy(weights.policy, [&]<typename Policy>(Policy) {
     if constexpr (Packed<Policy>) weights.chunk_bytes = chunk_bytes<Policy>(weights.layout);
     if constexpr (OnlyDecodes<Policy>) weights.deficit = Policy::kDeficit;

@@ -21,9 +21,8 @@ class GemvFamily final : public Family {
   // slots, whereas a rank with few of the experts may have one or none.
   [[nodiscard]] double cost(const PassShape& shape) const override {
     constexpr double kMostBytes = 128 << 20;
-    const bool suits =
-        (problem_.spec.routed_experts >= problem_.spec.num_experts || local_slots(shape) > 1) &&
-        fits(shape, choose(shape), nullptr) && problem_.effort(shape) <= kMostBytes;
+    const bool suits = (problem_.has_all_experts() || local_slots(shape) > 1) &&
+                       fits(shape, choose(shape), nullptr) && problem_.effort(shape) <= kMostBytes;
     return suits ? 0.9 : INFINITY;
   }
 

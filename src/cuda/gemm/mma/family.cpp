@@ -110,8 +110,7 @@ class MmaFamily final : public Family {
       // That counts where a block is bound by its own decoding.
       const int blocks = shape.tokens == 1 ? 1 : cut.blocks_per_multiprocessor;
       const bool is_known =
-          shape.tokens == 1 || (shape.tokens == 2 && packed &&
-                                problem_.spec.routed_experts >= problem_.spec.num_experts);
+          shape.tokens == 1 || (shape.tokens == 2 && packed && problem_.has_all_experts());
       const double tasks = is_known ? std::ceil(mean / blocks) * blocks : std::max(mean, 1.0) + 1.5;
       double cost = tasks * (cut.steps + (packed ? 0.2 : 0.04) * ceil_div(width, 8));
       if (shape.tokens > 1 && cut.blocks_per_multiprocessor < resident_blocks(width)) cost *= 1.3;
