@@ -34,9 +34,10 @@ def _decoder_layers(model: Any) -> Any:
 
 
 def _top_k(model: Any) -> int:
-    """transformers' routers have it under one name, and its configs under many."""
+    """Most of transformers' routers have it, and the config tells for the others."""
     found = [getattr(module, "top_k", None) for module in model.modules()]
-    found.append(getattr(model.config.get_text_config(), "num_experts_per_tok", None))
+    config = model.config.get_text_config()
+    found += [getattr(config, key, None) for key in ("num_experts_per_tok", "top_k_experts")]
     return max((each for each in found if isinstance(each, int)), default=1)
 
 
