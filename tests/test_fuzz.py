@@ -68,6 +68,12 @@ def test_a_few_hundred_seeds_reach_every_choice():
         "shared_activation": ACTIVATIONS,
     }.items():
         assert {each[name] for each in traits if each.get(name)} == set(choices)
+    ranks = {rank for each in traits for pair in each.get("ranks", []) for rank in pair}
+    assert ranks >= {0, 1, 128}
+    for name in ("w1_delta", "h_out", "resident_experts", "weight_on_input", "shared_experts"):
+        assert any(each.get(name) for each in traits if each.get("adapters")), name
+    assert any(each.get("w1_delta") and each["quantized_x"] for each in traits)
+    assert any(each.get("resident_experts", 300) < each["experts"] / 4 for each in traits)
     assert any(0 < each.get("slice_tokens", 0) < each["tokens"] for each in traits)
     assert {each.get("shared_format") for each in traits} >= set(FORMATS) - set(INT4_FORMATS)
     blocks = [each for each in traits if each["router_weight"] and each["shared"]]

@@ -80,7 +80,7 @@ class AdapterStore:
             raise ValueError(f"count is {count}; it must not be negative")
         info, old = self._info, self.tensors
         stack = (count, info["local_experts"] + info["shared_experts"])
-        shapes = [
+        shapes: list[tuple[int, ...]] = [
             (*stack, rank1, info["hidden"]),
             (*stack, info["w1_rows"], rank1),
             (*stack, rank2, info["intermediate"]),

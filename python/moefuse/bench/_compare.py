@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from moefuse.bench._csv import read_csv
-from moefuse.bench._results import OURS, Row, is_block
+from moefuse.bench._results import OURS, VARIANT_SCHEMA, Row, is_block
 from moefuse.bench._routings import ACTIVE_TOLERANCE
 from moefuse.bench._workloads import usual_act_format
 
@@ -77,6 +77,15 @@ def compare(rows: list[Row], baseline: Baseline | None) -> None:
 def block_over_floor(row: Row) -> float | None:
     timed = is_block(row) and row["backend"] == OURS and row["status"] == "ok"
     return row["median_us"] / row["floor_us"] if timed else None
+
+
+def over_bare(row: Row) -> float | None:
+    """The time with adapters or a cache, over the bare layer's plus that of the cache's copies."""
+    if row["schema"] != VARIANT_SCHEMA or row["status"] != "ok" or not row["layer_us"]:
+        return None
+    link = row["link_gb_per_sec"]
+    copying_us = (row["copied_bytes"] or 0) / link / 1e3 if link else 0
+    return float(row["median_us"] / (row["layer_us"] + copying_us))
 
 
 def geometric_means(

@@ -23,6 +23,8 @@ class Measurement:
     error: float
     ok: bool
     cuda_graph: bool
+    hit_rate: float | None = None  # These two are of a cache, and of one call.
+    copied_bytes: float | None = None
 
 
 def measure(
@@ -44,7 +46,13 @@ class Bench:
 
     def __init__(self, case: Case) -> None:
         self.problem = Problem(case)
-        self.layers = [self._build(copy) for copy in range(len(self.problem.copies))]
+        copies, resident = range(len(self.problem.copies)), case.resident_experts
+        self.layers = [self._build(copy) for copy in copies]
+        self.cached = [self._build(copy, resident) for copy in copies if resident]
+        for layer, adapters in zip(self.layers, self.problem.adapters, strict=False):
+            layer.reserve_adapters(case.adapters, case.adapter_rank)
+            for index, factors in enumerate(zip(*adapters, strict=True)):
+                layer.load_adapter(index, factors[:2], factors[2:])
         self.layer = self.layers[0]
         if case.quantized_input and self.layer.act_format == "bf16":
             raise ValueError("x cannot be quantised: the layer runs with bf16 activations here")
@@ -66,7 +74,7 @@ class Bench:
             )
         return {"router": replace(router, weight=block.router), "shared": shared}
 
-    def _build(self, copy: int) -> mf.MoE:
+    def _build(self, copy: int, resident_experts: int | None = None) -> mf.MoE:
         case, workload = self.problem.case, self.problem.case.workload
         weights = self.problem.copies[copy]
         # With static scales at hand, "auto" gives fp8_tensor weights the same kind of activations.
@@ -89,6 +97,7 @@ class Bench:
             allow_requantize=True,
             **scales,
             backend=case.backend,
+            resident_experts=resident_experts,
         )
 
     def tune(self, token_counts: list[int], path: Path | None) -> list[mf.TuneResult]:
@@ -102,14 +111,14 @@ class Bench:
         return results
 
     def load_tuning(self, path: Path) -> None:
-        for layer in self.layers:
+        for layer in self.layers + self.cached:
             layer.load_tuning(path)
 
     def tactics(self, tokens: int) -> list[mf.Tactic]:
         return self.layer.tactics(tokens, self.problem.case.workload.top_k)
 
     def force_tactic(self, tactic: mf.Tactic | None) -> None:
-        for layer in self.layers:
+        for layer in self.layers + self.cached:
             layer.force_tactic(tactic)
 
     def _plan(self, tokens: int) -> mf.Plan:
@@ -138,21 +147,45 @@ class Bench:
         cuda_graph: bool = True,
         bare: bool = False,
     ) -> Measurement:
-        """`bare` times only a block's routed experts, from routes."""
+        """`bare` leaves out adapters and a cache, or all of a block but its routed experts."""
         device = self.problem.device
-        layers = [layer._without_shared() for layer in self.layers] if bare else self.layers
-        size = self.layer.workspace_size(batch.tokens, self.problem.case.workload.top_k)
+        layers = (
+            [layer._without_shared() for layer in self.layers]
+            if bare
+            else self.cached or self.layers
+        )
+        size = layers[0].workspace_size(batch.tokens, self.problem.case.workload.top_k)
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         calls = [
-            (layers[call.copy], self._arguments(call, bare), torch.empty_like(call.x))
+            (
+                layers[call.copy],
+                self._arguments(call, bare),
+                torch.empty_like(call.x),
+                None if bare else call.adapter_ids,
+            )
             for call in batch.calls
         ]
 
         def run() -> list[torch.Tensor]:
-            return [layer(*inputs, out=out, workspace=workspace) for layer, inputs, out in calls]
+            return [
+                layer(*inputs, out=out, workspace=workspace, adapter_ids=ids)
+                for layer, inputs, out, ids in calls
+            ]
 
         effort = effort or Effort.usual(batch.tokens, device)
-        return measure(batch, Round(run, device, cuda_graph), effort, bare=bare)
+        if bare or not self.cached:
+            return measure(batch, Round(run, device, cuda_graph), effort, bare=bare)
+        run()  # Fills the caches.
+        rounds = Round(run, device, cuda_graph)
+        before = self._cache_counts()
+        result = measure(batch, rounds, effort)
+        hits, misses, copied = (self._cache_counts() - before).tolist()
+        rate = hits / (hits + misses) if hits + misses else None
+        return replace(result, hit_rate=rate, copied_bytes=copied / rounds.repeats / len(calls))
+
+    def _cache_counts(self) -> torch.Tensor:
+        stats = (layer.cache_stats() for layer in self.cached)
+        return torch.tensor([(each.hits, each.misses, each.bytes_copied) for each in stats]).sum(0)
 
     def host_us(self, batch: Batch) -> float:
         """Of a block's eager call as a model makes it, with neither `out` nor `workspace`."""

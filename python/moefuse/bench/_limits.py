@@ -102,6 +102,14 @@ def count_work(batch: Batch) -> Work:
         fp8=batch.act_format.startswith("fp8"),
         bf16_flops=rest * _pair_flops(case),
     )
+    if call.adapter_ids is not None:
+        each = batch.problem.adapter_bytes  # Two bytes and two FLOPs for each value.
+        work = replace(
+            work,
+            flops=work.flops + batch.local_pairs * each,
+            bf16_flops=work.bf16_flops + batch.local_pairs * each,
+            bytes=work.bytes + batch.active_adapters * each + call.adapter_ids.nbytes,
+        )
     return _with_block(work, batch) if case.block else work
 
 
@@ -145,6 +153,14 @@ def _gpu_ceilings(device: torch.device) -> Ceilings:
 
         fp8 = _tera_rate(2 * size**3, multiply, device, _SUSTAINED)
     return Ceilings(read, bf16, fp8, _GPU_LAUNCH_US)
+
+
+@cache
+def measure_link(device: torch.device) -> float:
+    """The GB/s at which a GPU copies from pinned host memory."""
+    host = torch.ones(1 << 26, pin_memory=True)
+    copy = partial(torch.empty_like(host, device=device).copy_, host, non_blocking=True)
+    return 1e3 * _tera_rate(host.nbytes, copy, device, Effort(0.02, 0.1))
 
 
 @cache

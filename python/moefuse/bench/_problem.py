@@ -16,7 +16,7 @@ from moefuse.bench._routings import (
     local_ids,
     touched_experts,
 )
-from moefuse.bench._weights import random_block_weights, random_weights
+from moefuse.bench._weights import random_adapters, random_block_weights, random_weights
 from moefuse.bench._workloads import Case
 
 # The weights that one round of calls must touch to count as cold: several times any cache.
@@ -27,6 +27,7 @@ _MAX_CALLS = 256
 _BLOCK_COPIES = 4
 # How far a block's chosen logits are raised, so that no rounding of x or of a logit moves a route.
 _MARGIN = 0.1
+_NEVER_CHOSEN = -30.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Call:
     ids: torch.Tensor
     weights: torch.Tensor
     copy: int
+    adapter_ids: torch.Tensor | None = None
 
 
 class Problem:
@@ -66,6 +68,11 @@ class Problem:
         self.nbytes = len(self.copies) * self.copies[0].nbytes
         self.router = self._make_router(generator) if case.from_logits else None
         self.blocks = random_block_weights(case, copies, generator) if case.block else []
+        sides = 2 * workload.hidden + workload.w1_rows + workload.intermediate
+        self.adapter_bytes = 2 * case.adapter_rank * sides  # Of one adapter of one expert.
+        stacks = copies * case.adapters * workload.local_experts
+        self.require_memory(3 * stacks * self.adapter_bytes, "the adapters")
+        self.adapters = [random_adapters(case, generator) for _ in self.copies if case.adapters]
 
     def require_memory(self, needed: float, what: str) -> None:
         """Refuses at once what could only end with the system killing the process."""
@@ -136,13 +143,26 @@ class Batch:
         self.act_format = plan.act_format if plan else case.act_format
         passes = plan.passes if plan else ()
         self.bf16_rest = sum(each.tokens for each in passes if each.act_format != self.act_format)
-        target = active_experts or expected_active_experts(workload, tokens, case.distribution)
+        drawn = workload  # The experts among which routes are drawn.
+        if case.cache_hits and (few := case.resident_experts):
+            drawn = replace(workload, experts=few, local_experts=few, expert_offset=0)
+        target = active_experts or expected_active_experts(drawn, tokens, case.distribution)
         count = self._call_count(target)
         token_bytes = 4 * workload.hidden + 8 * workload.experts
         problem.require_memory(count * tokens * token_bytes, f"calls of {tokens} tokens")
         generator = problem.generator(tokens)
-        logits = draw_routings(
-            workload, problem.route, count, tokens, case.distribution, target, generator
+        before = workload.expert_offset - drawn.expert_offset
+
+        def widen(logits: torch.Tensor) -> torch.Tensor:
+            after = workload.experts - drawn.experts - before
+            return torch.nn.functional.pad(logits, (before, after), value=_NEVER_CHOSEN)
+
+        def route(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            ids, weights = problem.route(widen(logits))
+            return ids - before, weights
+
+        logits = widen(
+            draw_routings(drawn, route, count, tokens, case.distribution, target, generator)
         )
         ids, weights = (t.view(count, tokens, -1) for t in problem.route(logits.flatten(0, 1)))
         shape, dtype = (tokens, workload.hidden), getattr(torch, case.input_dtype)
@@ -160,6 +180,19 @@ class Batch:
         if case.block:
             self.calls = [problem.steer(call) for call in self.calls]
             ids = torch.stack([call.ids for call in self.calls])
+
+        self.active_adapters = 0.0  # Of one expert each.
+        if case.adapters:
+            chosen = torch.randint(
+                case.adapters, (count, tokens), generator=generator, device=problem.device
+            ).int()
+            self.calls = [
+                replace(call, adapter_ids=own.clone())
+                for call, own in zip(self.calls, chosen, strict=True)
+            ]
+            for adapter in range(case.adapters):
+                own = torch.where(chosen[..., None] == adapter, ids, -1)
+                self.active_adapters += int(touched_experts(workload, own).sum()) / count
 
         touched = touched_experts(workload, ids)
         local = local_ids(workload, ids) < workload.local_experts
@@ -198,22 +231,27 @@ class Batch:
             [t[rows] for t, rows in zip(tensors[own], self._samples[own], strict=True)]
         )
 
-    def _reference(self, copy: int) -> torch.Tensor:
-        inputs = [
-            self._sampled([getattr(call, name) for call in self.calls], copy)
-            for name in ("x", "ids", "weights")
-        ]
+    def _reference(self, copy: int, adapted: bool = False) -> torch.Tensor:
+        def sampled(name: str) -> torch.Tensor:
+            return self._sampled([getattr(call, name) for call in self.calls], copy)
+
+        lora = (self.problem.adapters[copy], sampled("adapter_ids")) if adapted else None
+        inputs = sampled("x"), sampled("ids"), sampled("weights")
         layer = self.problem.case.workload, self.problem.copies[copy]
-        rows = reference_rows(*layer, self.act_format, *inputs)
+        rows = reference_rows(*layer, self.act_format, *inputs, lora)
         if self.bf16_rest:
             tokens = torch.cat(self._samples[copy :: len(self.problem.copies)])
             in_rest = tokens[:, None] >= self.tokens - self.bf16_rest
-            rows = torch.where(in_rest, reference_rows(*layer, "bf16", *inputs), rows)
+            rows = torch.where(in_rest, reference_rows(*layer, "bf16", *inputs, lora), rows)
         return rows
 
     @cached_property
     def _expected(self) -> list[torch.Tensor]:
         return [self._reference(copy) for copy in range(len(self.problem.copies))]
+
+    @cached_property
+    def _expected_adapted(self) -> list[torch.Tensor]:
+        return [self._reference(copy, True) for copy in range(len(self.problem.adapters))]
 
     @cached_property
     def _expected_shared(self) -> torch.Tensor | None:
@@ -224,7 +262,7 @@ class Batch:
         return torch.cat([shared_rows(case, each, self._sampled(inputs, i)) for i, each in blocks])
 
     def error(self, outputs: Sequence[torch.Tensor], bare: bool = False) -> float:
-        """The worst relative L2 error among the sampled rows. `bare` leaves a shared expert out.
+        """The worst relative L2 error among the sampled rows. `bare` is Bench.time's.
 
         Infinite if any row at all is not finite, or has no expert here and is not zero.
         """
@@ -233,7 +271,8 @@ class Batch:
         norms = torch.stack([out.norm(dim=-1, dtype=torch.float32) for out in outputs])
         if not torch.where(has_expert, norms.isfinite(), norms == 0).all():
             return math.inf
-        expected = torch.cat(self._expected) + (0 if shared is None else shared)
-        got = torch.cat([self._sampled(outputs, copy) for copy in range(len(self._expected))])
+        routed = self._expected_adapted if self.problem.adapters and not bare else self._expected
+        expected = torch.cat(routed) + (0 if shared is None else shared)
+        got = torch.cat([self._sampled(outputs, copy) for copy in range(len(routed))])
         errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         return float(errors.max()) if len(errors) else 0.0

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moefuse.bench._compare import block_over_floor, geometric_means
+from moefuse.bench._compare import block_over_floor, geometric_means, over_bare
 from moefuse.bench._results import ADAPTIVE, OURS, Row, is_block
 from moefuse.bench._workloads import usual_act_format
 
@@ -42,14 +42,22 @@ def _time(row: Row | None) -> str:
     return _microseconds(row["median_us"]) if row["status"] == "ok" else row["status"]
 
 
+def _variant_texts(row: Row) -> list[str]:
+    copied = row.get("copied_bytes")
+    values = [row.get("hit_rate"), copied and copied / 1e6, row.get("link_gb_per_sec")]
+    forms = zip([*values, over_bare(row)], [".1%", ".1f", ".1f", ".2f"], strict=True)
+    return ["" if value is None else format(value, form) for value, form in forms]
+
+
 def _grid(rows: list[Row]) -> list[list[str]]:
     """A header, then one line for each of our rows. Empty columns are left out."""
     theirs: dict[str, dict[int, Row]] = defaultdict(dict)
     for row in rows:
         if row["backend"] != OURS and row["status"] in ("ok", "failed"):
             theirs[row["backend"]][row["cell"]] = row
-    lines = [["Layer", "Tokens", "moefuse µs", "Bare layer µs", "Floor µs", "Of floor", "÷ floor"]]
-    lines[0] += ["Bound µs", "Host µs", "TFLOP/s", "TB/s", *theirs, "Recorded", "Speed-up"]
+    lines = [["Layer", "Tokens", "moefuse µs", "Bare layer µs", "Hits", "Copied MB", "Link GB/s"]]
+    lines[0] += ["÷ bare", "Floor µs", "Of floor", "÷ floor", "Bound µs", "Host µs", "TFLOP/s"]
+    lines[0] += ["TB/s", *theirs, "Recorded", "Speed-up"]
     for row in rows:
         if row["backend"] != OURS:
             continue
@@ -60,6 +68,7 @@ def _grid(rows: list[Row]) -> list[list[str]]:
                 str(row["num_tokens"]),
                 _time(row),
                 _microseconds(row.get("layer_us")),
+                *_variant_texts(row),
                 _microseconds(row["floor_us"]),
                 f"{row['floor_us'] / row['median_us']:.0%}" if ok else "",
                 f"{over_floor:.2f}" if over_floor else "",

@@ -15,6 +15,8 @@ from moefuse.bench._text_files import replace_text
 SCHEMA = 1
 # A whole block's row, which has BLOCK_COLUMNS too. A reader of layers' rows cannot take it for one.
 BLOCK_SCHEMA = 2
+# The row of a layer with adapters or a cache, which has VARIANT_COLUMNS too.
+VARIANT_SCHEMA = 3
 OURS = "moefuse"
 # Ends the `setting` of an adaptive layer's row, whose `act_format` is that of its first pass.
 ADAPTIVE = " act_format=adaptive"
@@ -49,6 +51,11 @@ BLOCK_COLUMNS: dict[str, type] = {
     "shared_intermediate_size": int, "shared_format": str, "shared_gate": bool, "layer_us": float,
     "host_us": float,
 }  # fmt: skip
+VARIANT_COLUMNS: dict[str, type] = {
+    "adapters": int, "adapter_rank": int, "resident_experts": int, "layer_us": float,
+    "hit_rate": float, "copied_bytes": float, "link_gb_per_sec": float,
+}  # fmt: skip
+_EXTRA_COLUMNS = {SCHEMA: {}, BLOCK_SCHEMA: BLOCK_COLUMNS, VARIANT_SCHEMA: VARIANT_COLUMNS}
 
 _FREE_TEXT = ("case_tag", "repro_command", "note")
 _STATUSES = ("ok", "failed", "mismatch", "missing", "unsupported")
@@ -58,6 +65,7 @@ _MEASURED = (
     "median_us", "tflops", "tb_per_sec", "active_experts", "floor_us", "bound_us",
     "read_tb_per_sec", "bf16_tflops", "fp8_tflops",
 )  # fmt: skip
+_DIVISORS = ("layer_us", "host_us", "floor_us", "link_gb_per_sec")
 
 
 def new_row(**values: Any) -> Row:
@@ -69,7 +77,8 @@ def is_block(row: Row) -> bool:
 
 
 def _columns(rows: Sequence[Row]) -> dict[str, type]:
-    return COLUMNS | BLOCK_COLUMNS if any(map(is_block, rows)) else COLUMNS
+    schemas = sorted({row["schema"] for row in rows})
+    return COLUMNS | dict(item for each in schemas for item in _EXTRA_COLUMNS[each].items())
 
 
 def _is_json(path: Path) -> bool:
@@ -101,21 +110,24 @@ def _faults(row: Row, our_cells: list[int]) -> Iterator[tuple[str, str]]:
             yield name, "a number that is finite and not negative"
     if row["median_us"] == 0:
         yield "median_us", "a positive number"
-    for name in ("layer_us", "host_us", "floor_us") if is_block(row) else ():
-        if row[name] is not None and not 0 < row[name] < math.inf:
+    for name in _DIVISORS if row["schema"] != SCHEMA else ():
+        if name in _columns([row]) and row[name] is not None and not 0 < row[name] < math.inf:
             yield name, "a positive number"
+    if row["schema"] == VARIANT_SCHEMA and not 0 <= (row["copied_bytes"] or 0) < math.inf:
+        yield "copied_bytes", "a number that is finite and not negative"
 
 
 def load(path: Path) -> list[Row]:
-    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS, _FREE_TEXT, BLOCK_COLUMNS)
+    extras = BLOCK_COLUMNS | VARIANT_COLUMNS
+    rows = read_json(path) if _is_json(path) else read_csv(path, COLUMNS, _FREE_TEXT, extras)
     if not isinstance(rows, list) or not all(
         isinstance(row, dict)
-        and row.get("schema") in (SCHEMA, BLOCK_SCHEMA)
+        and row.get("schema") in list(_EXTRA_COLUMNS)
         and row.keys() >= _columns([row]).keys()
         for row in rows
     ):
         raise ValueError(
-            f"{path} does not hold results of `moefuse bench` in schema {SCHEMA} or {BLOCK_SCHEMA}"
+            f"{path} does not hold results of `moefuse bench` in schema 1 to {VARIANT_SCHEMA}"
         )
     our_cells = [row["cell"] for row in rows if row["backend"] == OURS]
     for number, row in enumerate(rows, start=1):

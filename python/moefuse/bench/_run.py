@@ -11,12 +11,21 @@ import moefuse as mf
 from moefuse.bench._compare import Baseline
 from moefuse.bench._flashinfer import ACTIVATION_TYPES
 from moefuse.bench._layer import Bench, Measurement, describe_tactic
-from moefuse.bench._limits import count_work, measure_ceilings
+from moefuse.bench._limits import count_work, measure_ceilings, measure_link
 from moefuse.bench._peers import pool
 from moefuse.bench._peers.worker import Cell, Outcome
 from moefuse.bench._problem import Batch
 from moefuse.bench._reference import tolerance
-from moefuse.bench._results import ADAPTIVE, BLOCK_COLUMNS, BLOCK_SCHEMA, OURS, Row, new_row
+from moefuse.bench._results import (
+    ADAPTIVE,
+    BLOCK_COLUMNS,
+    BLOCK_SCHEMA,
+    OURS,
+    VARIANT_COLUMNS,
+    VARIANT_SCHEMA,
+    Row,
+    new_row,
+)
 from moefuse.bench._timing import Effort
 from moefuse.bench._workloads import Case
 
@@ -71,6 +80,13 @@ def _block_columns(case: Case) -> Row:
     return columns
 
 
+def _variant_columns(case: Case) -> Row:
+    if not case.is_variant:
+        return {}
+    given = {name: getattr(case, name, None) or None for name in VARIANT_COLUMNS}
+    return given | {"schema": VARIANT_SCHEMA}
+
+
 def _act_columns(format: str, act_format: str) -> Row:
     fp4_mode = format if act_format == format else f"{format}_{act_format}"
     return {"act_format": act_format, "fp4_mode": fp4_mode if format.endswith("fp4") else None}
@@ -82,6 +98,7 @@ def _case_row(job: Job, case: Case, tokens: int, cell: int) -> Row:
         **job.columns,
         **_routing_columns(case),
         **_block_columns(case),
+        **_variant_columns(case),
         cell=cell,
         backend=OURS,
         resolved_backend=case.backend,
@@ -182,15 +199,19 @@ class Run:
         cells.append(Cell(row["cell"], tokens, active_experts, job.effort(tokens), job.cuda_graph))
         result = bench.time(batch, job.effort(tokens), job.cuda_graph)
         done = _with_result(row, result, job.allow_mismatch)
-        if not job.case.block or done["status"] == "failed":
+        if not (job.case.block or job.case.is_variant) or done["status"] == "failed":
             return done
+        if job.case.resident_experts:
+            done.update(hit_rate=result.hit_rate, copied_bytes=result.copied_bytes)
+            done.update(link_gb_per_sec=measure_link(bench.problem.device))
         result = bench.time(batch, job.effort(tokens), job.cuda_graph, bare=True)
         bare = _with_result(row, result, job.allow_mismatch)
         if not result.ok:
             verdict = {"status": bare["status"], "note": f"in the bare layer, {bare['note']}"}
             done = (bare if bare["status"] == "failed" else done) | verdict
-        host = bench.host_us(batch) if tokens == 1 else None
-        return done | {"layer_us": bare["median_us"], "host_us": host}
+        if job.case.block and tokens == 1:
+            done["host_us"] = bench.host_us(batch)
+        return done | {"layer_us": bare["median_us"]}
 
     def ours(self, job: Job) -> Iterator[Row]:
         """One row for each token count, whatever goes wrong."""

@@ -59,6 +59,7 @@ class Round:
         self._device = device
         self._graph: torch.cuda.CUDAGraph | None = None
         self.outputs: Sequence[torch.Tensor] = ()
+        self.repeats = 0
         if device.type == "cuda" and cuda_graph:
             self._capture()
 
@@ -84,6 +85,7 @@ class Round:
         self._graph = graph
 
     def _repeat(self) -> None:
+        self.repeats += 1
         if self._graph is not None:
             self._graph.replay()
         else:

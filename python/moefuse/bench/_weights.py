@@ -96,6 +96,21 @@ def random_weights(case: Case, generator: torch.Generator) -> Weights:
     )
 
 
+def random_adapters(case: Case, generator: torch.Generator) -> mf.Adapters:
+    """Each changes its matrices by about half their size, so no check can miss it."""
+    workload, rank = case.workload, case.adapter_rank
+
+    def factor(rows: int, columns: int, gain: float) -> torch.Tensor:
+        shape = (case.adapters, workload.local_experts, rows, columns)
+        values = torch.randn(shape, generator=generator, device=generator.device)
+        return values.mul_(gain * columns**-0.5).bfloat16()
+
+    w1 = factor(rank, workload.hidden, 1), factor(workload.w1_rows, rank, 0.5)
+    return mf.Adapters(
+        *w1, factor(rank, workload.intermediate, 1), factor(workload.hidden, rank, 0.5)
+    )
+
+
 def random_block_weights(case: Case, count: int, generator: torch.Generator) -> list[BlockWeights]:
     """The routers are copies of one orthogonal matrix, so that x can be given any logits."""
     workload, device = case.workload, generator.device

@@ -84,6 +84,15 @@ class Case:
     quantized_input: bool = False
     seed: int = 42
     block: bool = False  # Whether a call starts from x alone, and adds any shared expert.
+    adapters: int = 0  # LoRA adapters on W1 and W2, one of which each token names.
+    adapter_rank: int = 0
+    resident_experts: int | None = None
+    cache_hits: bool = False  # Whether the routes keep to that many experts.
+
+    @property
+    def is_variant(self) -> bool:
+        """Whether it has adapters or a cache, and so is timed beside the layer without them."""
+        return bool(self.adapters or self.resident_experts)
 
     @property
     def shared(self) -> "Case | None":

@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from typing import NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from moefuse._adapters import MAX_RANK
 from moefuse.bench import _flashinfer as flashinfer
 from moefuse.bench import _results as results
 from moefuse.bench._compare import Baseline, compare
@@ -18,6 +20,7 @@ from moefuse.cli._cases import add_layer_arguments, cases, names, positive, user
 
 # What an H100 at 700 W sustains, which is where recorded times usually come from.
 _H100_BF16_TFLOPS = 706.0
+_USUAL_RANK = 16
 _IMAGES = (".png", ".svg", ".pdf")
 
 
@@ -25,6 +28,18 @@ def _add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(
         parser, usual_tokens="1,8,64,512, and on a GPU 4096,16384; for blocks 1,8,64,4096"
     )
+    add = parser.add_argument_group("adapters or a cache, beside the bare layer").add_argument
+    add("--adapters", type=positive, metavar="N", help="LoRA adapters, one for each token")
+    add("--adapter_rank", type=positive, metavar="N", help=f"default: {_USUAL_RANK}")
+    add(
+        "--resident_experts",
+        "--resident-experts",
+        type=positive,
+        metavar="N",
+        help="cache that many on the GPU, and keep all in host memory",
+    )
+    add("--cache_hits", action="store_true", help="route to only that many, so every call hits")
+
     add = parser.add_argument_group("timing").add_argument
     add("--num_iters", "-n", type=positive, metavar="N", help="timed rounds; default: by duration")
     add("--dry_run_iters", "-d", type=int, metavar="N", help="least rounds of warming up")
@@ -99,6 +114,38 @@ class _LineParser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+def _with_variant(case: Case, args: argparse.Namespace) -> Case:
+    """The workload's name says how it differs, so no recorded time is misapplied."""
+    workload, resident = case.workload, args.resident_experts
+    if args.adapter_rank and not args.adapters:
+        raise ValueError("--adapter_rank needs --adapters")
+    if args.cache_hits and not resident:
+        raise ValueError("--cache_hits needs --resident_experts")
+    if sum(map(bool, (args.adapters, resident, case.block))) > 1:
+        raise ValueError("give only one of --adapters, --resident_experts and --block")
+    if args.adapters:
+        rank = args.adapter_rank or _USUAL_RANK
+        if rank > MAX_RANK:
+            raise ValueError(f"--adapter_rank is {rank}; the limit is {MAX_RANK}")
+        if case.quantized_input:
+            raise ValueError("--adapters needs plain x; drop the quantised input")
+        case = replace(case, adapters=args.adapters, adapter_rank=rank)
+        mark = f"lora{args.adapters}x{rank}"
+    elif resident:
+        if not (least := max(workload.top_k, 2)) <= resident <= workload.local_experts:
+            raise ValueError(
+                f"--resident_experts is {resident}; for {workload.name} it must be from {least} "
+                f"to {workload.local_experts}"
+            )
+        if case.device == "cpu":
+            raise ValueError("--resident_experts needs a GPU")
+        case = replace(case, resident_experts=resident, cache_hits=args.cache_hits)
+        mark = f"resident{resident}" + "-hits" * args.cache_hits
+    else:
+        return case
+    return replace(case, workload=replace(workload, name=f"{workload.name}-{mark}"))
+
+
 def _job(args: argparse.Namespace, case: Case, words: list[str]) -> Job:
     cutlass = args.routine == "cutlass_fused_moe"
     repeated = (
@@ -112,7 +159,7 @@ def _job(args: argparse.Namespace, case: Case, words: list[str]) -> Job:
     )
     usual = BLOCK_TOKENS if case.block else SUITE_TOKENS
     return Job(
-        case,
+        _with_variant(case, args),
         args.tokens or [count for count in usual if case.device != "cpu" or count <= 512],
         cuda_graph=not args.no_cuda_graph,
         warm_rounds=args.dry_run_iters,
@@ -172,6 +219,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _peer_names(args: argparse.Namespace, jobs: list[Job]) -> list[str]:
+    if args.peers and any(job.case.is_variant for job in jobs):
+        raise ValueError("--peers cannot run with --adapters or --resident_experts")
     if args.peers == ["all"]:
         return [name for name, peer in PEERS.items() if any(peer.suits(job.case) for job in jobs)]
     if unknown := [name for name in args.peers or [] if name not in PEERS]:

@@ -396,6 +396,10 @@ def draw_case(seed: int) -> Case:
     if block_dice.chance("shared", 0.4):
         _add_shared(block_dice, values, case, options.get("gains", (1, 1)))
     _make_adaptive(_Dice(random.Random(f"{seed} adaptive"), dice.traits), case)
+    cache_dice = _Dice(random.Random(f"{seed} cache"), dice.traits)
+    least, routed = max(routes.ids.shape[1], 2), stored - options["shared_experts"]
+    if least <= routed and cache_dice.source.random() < 0.3:  # Only a GPU takes it.
+        cache_dice.note("resident_experts", least - 1 + cache_dice.up_to(routed - least + 1))
     lora_dice = _Dice(random.Random(f"{seed} lora"), dice.traits)
     if lora_dice.chance("lora", 0.3):
         _add_lora(lora_dice, values, case, options.get("gains", (1, 1)))

@@ -33,10 +33,17 @@ class Outcome:
 class _Trial:
     """A layer and its buffers, all of them between guards."""
 
-    def __init__(self, case: Case, device: torch.device, backend: str, build: Any) -> None:
+    def __init__(
+        self,
+        case: Case,
+        device: torch.device,
+        backend: str,
+        build: Any,
+        resident_experts: int | None,
+    ) -> None:
         self.case, self.device = case, device
         self.traits = case.traits
-        self.layer = self._build(build, backend)
+        self.layer = self._build(build, {"backend": backend, "resident_experts": resident_experts})
         self.tokens, self.top_k = case.routes.ids.shape
 
         ids, weights = (None, None) if self.layer.router else routes_to_native(case.routes)
@@ -62,14 +69,14 @@ class _Trial:
         for name, tensor in (self.given | written).items():
             self.tensors[name], self.buffers[name] = guarded(tensor, _GUARD, device)
 
-    def _build(self, build: Any, backend: str) -> mf.MoE:
+    def _build(self, build: Any, options: dict[str, Any]) -> mf.MoE:
         def place(part: torch.Tensor) -> torch.Tensor:
             return guarded(part, _GUARD, self.device)[0]
 
         def rotate(part: torch.Tensor) -> torch.Tensor:
             return torch.cat([part[1:], part[:1]])
 
-        arguments: dict[str, Any] = self.case.arguments | {"backend": backend}
+        arguments: dict[str, Any] = self.case.arguments | options
         if router := arguments.get("router"):
             tensors = {name: place(each) for name, each in router._tensors().items()}
             arguments["router"] = replace(router, **tensors)
@@ -185,11 +192,16 @@ def _with_shared(case: Case, bounds: Bounds, on_gpu: bool) -> Bounds:
 
 def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE) -> Outcome:
     """`build` makes the layer that is put to the test."""
-    trial = _Trial(case, device, backend, build)
+    on_gpu = device.type == "cuda"
+    resident = case.traits.get("resident_experts") if on_gpu else None
+    trial = _Trial(case, device, backend, build, resident)
     results = {"replay": trial.replay()} if case.traits["replayed"] else {}
     results["default"] = trial.call()
     h = trial.tensors["h_out"].clone() if "h_out" in trial.tensors else None
     results |= {str(tuple(tactic)): trial.call() for tactic in trial.forced_tactics()}
+    if resident:
+        results["a warm cache"] = trial.call()
+        results["no cache"] = _Trial(case, device, backend, build, None).call()
     invariant = case.traits["batch_invariant"]
     logits = trial.logits() if case.traits["router_weight"] else None
     if logits is not None and not invariant:  # Such a layer sums its logits in one fixed way.
@@ -206,11 +218,10 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     outcome.faults += [
         f"{name}: the bits differ from a plain call's"
         for name in differing
-        if invariant or name in ("replay", "given logits")
+        if invariant or name in ("replay", "given logits", "a warm cache", "no cache")
     ]
 
     routes = case.routes if logits is None else _check_logits(case, logits.cpu(), outcome.faults)
-    on_gpu = device.type == "cuda"
     bounds = _routed_bounds(case, trial.layer.plan(trial.tokens, trial.top_k), routes, on_gpu)
     if h is not None and (fault := bounds.h_mismatch(h.cpu())):
         outcome.faults.append(f"h_out: {fault}")
