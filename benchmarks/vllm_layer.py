@@ -208,28 +208,34 @@ def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -
     return LLM(folder, **defaults | options)
 
 
-def generate(llm: Any, batch: int, context: int, tokens: int, force: bool = False) -> list[float]:
-    """With `force`, the log-probabilities of fixed new tokens or, with one, of the prompts."""
+def generate(llm: Any, batch: int, context: int, tokens: int, seed: int = 0) -> list[Any]:
+    """With a `seed`, the new tokens are fixed beforehand, and log-probabilities come back."""
     from vllm import SamplingParams
 
-    draw = random.Random(batch)
+    draw = random.Random(seed)
     prompts = [draw.choices(range(VOCABULARY), k=context) for _ in range(batch)]
     common = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "detokenize": False}
-    forced = {"logprobs": 0, "prompt_logprobs": 0}
-    results = llm.generate(
-        [{"prompt_token_ids": prompt} for prompt in prompts],
+    scored = {"logprobs": 0, "prompt_logprobs": 0}
+    settings = [
+        SamplingParams(**common | (scored | {"allowed_token_ids": each[:1]} if seed else {}))
+        for each in prompts
+    ]
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return list(llm.generate(requests, settings, use_tqdm=False))
+
+
+def log_probabilities(llm: Any) -> list[list[float]]:
+    """For each column, of 64 decode steps or of one prompt. This also warms every shape."""
+    columns = [
         [
-            SamplingParams(**common | (forced | {"allowed_token_ids": each[:1]} if force else {}))
-            for each in prompts
-        ],
-        use_tqdm=False,
-    )
-    if not force:
-        return []
-    steps = (
-        each.outputs[0].logprobs if tokens > 1 else each.prompt_logprobs[1:] for each in results
-    )
-    return [next(iter(step.values())).logprob for each in steps for step in each]
+            result.outputs[0].logprobs[1]
+            for seed in range(1, 1 + max(BATCHES) // batch)
+            for result in generate(llm, batch, CONTEXT, 2, seed)
+        ]
+        for batch in BATCHES
+    ]
+    columns.append(generate(llm, 1, PREFILL, 1, seed=1)[0].prompt_logprobs[1:])
+    return [[next(iter(step.values())).logprob for step in column] for column in columns]
 
 
 def gpu_time(work: Callable[[], object]) -> collections.Counter[str]:
@@ -297,9 +303,7 @@ def measure(
             (kernel,) = llm.apply_model(experts_kernel)
             if (kernel == "ServedByMoefuse") != plugin:
                 raise RuntimeError(f"the experts run on {kernel}; is moefuse installed?")
-            # These also warm every shape.
-            logprobs = [generate(llm, batch, CONTEXT, 16, force=True) for batch in BATCHES]
-            logprobs.append(generate(llm, 1, PREFILL, 1, force=True))
+            logprobs = log_probabilities(llm)
             gpu_time(lambda: [generate(llm, batch, CONTEXT, SHORT) for batch in BATCHES])
             torch.cuda.empty_cache()
         finally:

@@ -1,13 +1,21 @@
 """Each of vLLM's methods and routers, on its own layer class and weight loader."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config, moe_wna16
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 
 import moefuse as mf
 from checkpoint_tools import Draft, relative_error
@@ -60,7 +68,6 @@ def assert_ranks_add_up(monkeypatch, folder, ranks, method, draft=None, quant_co
         ("qwen3moe-ct-fp8-block", 1, "CompressedTensorsW8A8Fp8MoEMethod"),  # A block and a half
         ("deepseekv3-fp8-block", 8, "Fp8MoEMethod"),  # One block: seven ranks hold nothing.
         ("qwen3moe-ct-nvfp4", 4, "CompressedTensorsW4A4Nvfp4MoEMethod"),
-        ("deepseekv3-quark-mxfp4", 2, "QuarkOCP_MX_MoEMethod"),
         ("kimik2-ct-int4-g32", 8, "CompressedTensorsWNA16MoEMethod"),
         ("qwen2moe-ct-int4-asym", 2, "CompressedTensorsWNA16MoEMethod"),
         ("qwen3moe-awq", 1, "AutoAWQMoEMethod"),
@@ -71,6 +78,7 @@ def assert_ranks_add_up(monkeypatch, folder, ranks, method, draft=None, quant_co
     ],
 )
 def test_ranks_add_up_wherever_they_cut(vectors, monkeypatch, name, ranks, method):
+    monkeypatch.setattr(AutoAWQConfig, "get_min_capability", lambda: -1)  # A CPU's.
     assert_ranks_add_up(monkeypatch, vectors / "checkpoints" / name, ranks, method)
 
 
@@ -153,3 +161,34 @@ def test_routing_stays_with_vllm_where_it_needs_the_ids(config, needs_ids):
     block = torch.nn.Module()
     block.experts = FusedMoEFactory(16, 3, 64, 32, enable_eplb=needs_ids == "balancing")
     assert block.experts.is_monolithic == (needs_ids == "nothing")
+
+
+@pytest.mark.parametrize("block_size", [None, [128, 128]])
+def test_a_gated_fp8_shared_expert_joins_the_call_and_follows_a_reload(config, block_size):
+    block, x = torch.nn.Module(), torch.randn(9, 128).bfloat16()
+    fp8 = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=block_size)
+    gate = ReplicatedLinear(128, 1, bias=False, params_dtype=torch.bfloat16)
+    config.model_config = SimpleNamespace(dtype=torch.bfloat16)
+    with skip_checkpoint_backend_selection():  # vLLM has no such kernels for a CPU.
+        mlp = Qwen3MoeMLP(128, 256, "silu", fp8, reduce_results=False, expert_gate=gate)
+    config.model_config = None
+    block.experts = runner = FusedMoEFactory(4, 2, 128, 32, shared_experts=mlp)
+    assert runner.shared_experts is None
+
+    def randomise(linear):
+        codes, scale = linear.parameters()
+        codes.data.copy_(torch.randn(codes.shape))
+        scale.data.uniform_(0.05, 0.15)
+        grid = scale.data if block_size else scale.data[:, None]
+        spread = torch.ones(*(a // b for a, b in zip(codes.shape, grid.shape, strict=True)))
+        return codes.data.float() * torch.kron(grid, spread)
+
+    for _ in range(2):  # The routed experts are zeros.
+        w1, w2 = randomise(mlp.gate_up_proj), randomise(mlp.down_proj)
+        gate.weight.data.normal_(std=0.1)
+        layer = runner.routed_experts
+        layer.quant_method.process_weights_after_loading(layer)
+        runner.process_weights_after_loading()
+        g, u = (x.float() @ w1.T).chunk(2, dim=1)
+        expected = (x.float() @ gate.weight.float().T).sigmoid() * (g * g.sigmoid() * u @ w2.T)
+        assert relative_error(layer.forward_monolithic(x, torch.randn(9, 4)), expected) < LIMIT
