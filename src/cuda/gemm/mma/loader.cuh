@@ -111,7 +111,9 @@ class Loader {
     const TaskHeader task = table_.headers[entry_];
     rows_ = task.rows;
     first_source_ = table_.sources[entry_][first_row() % TaskTable<kGroups>::kTokens];
-    cache_policy_ = weight_cache_policy(task.shares_weights);
+    const std::uint64_t keep = weight_cache_policy(true);  // A branch would spill on sm_80.
+    const std::uint64_t stream = weight_cache_policy(false);
+    cache_policy_ = task.shares_weights ? keep : stream;
     depth_ = role_.turn * kStepBytes<Policy> + lane() % kPieces * 16;
 
     // A unit past the last repeats it, and its sums are dropped.
