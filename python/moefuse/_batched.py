@@ -48,10 +48,14 @@ def _run(
         raise
 
 
+def _run_into(layer: int, out: Tensor, workspace: Any, counts: Tensor, rows: Any, *x: Any) -> None:
+    _run(runner_of(layer), out, workspace, counts, rows, from_operands(*x))
+
+
 _batched_into = define_op(
     "_batched_into(int layer, Tensor(a!) out, Tensor(b!)? workspace, Tensor counts, "
     f"int? expected_rows, {OPERANDS}) -> ()",
-    lambda layer, *rest: _run(runner_of(layer), *rest[:4], from_operands(*rest[4:])),
+    _run_into,
     lambda *arguments: None,
     written=(1,),
 )

@@ -11,6 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from checkpoint_tools import Draft, relative_error
 from engine_tools import LIMIT
+from vllm_engine import ON_GPU
 from vllm_engine.engine import logits_error, running
 
 RANK = 4
@@ -77,18 +78,35 @@ def write_adapter(folder, adapt, number, input_ids):
 
 
 @pytest.mark.parametrize(
-    ("name", "adapt"), [("mixtral-bf16", adapt_each_expert), ("gptoss-mxfp4", adapt_stacks)]
+    ("name", "adapt", "ranks"),
+    [
+        pytest.param("mixtral-bf16", adapt_each_expert, 1, id="mixtral"),
+        pytest.param("gptoss-mxfp4", adapt_stacks, 1, id="gptoss"),
+        pytest.param(
+            "mixtral-bf16",
+            adapt_each_expert,
+            2,
+            id="two_ranks",
+            marks=pytest.mark.skipif(ON_GPU, reason="one GPU"),
+        ),
+    ],
 )
-def test_an_engine_serves_more_adapters_than_it_has_slots(checkpoint, name, adapt):
+def test_an_engine_serves_more_adapters_than_it_has_slots(checkpoint, name, adapt, ranks):
     folder, expected = checkpoint(name)
     plain = unquantised(folder)
     choices = [(None, expected["logits"])]
     choices += [write_adapter(plain, adapt, n, expected["input_ids"]) for n in (1, 2, 3)]
     assert all(relative_error(each, expected["logits"]) > 5 * LIMIT for _, each in choices[1:])
-    with running(folder, enable_lora=True, max_loras=2, max_lora_rank=8) as llm:
+    options = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+    with running(folder, tensor_parallel_size=ranks, **options) as llm:
         for picks in ([1, 0, 2, 1], [0, 0, 0, 0], [3, 3, 0, 2], [1, 2, 3, 0]):
             logits = torch.stack([choices[pick][1][row] for row, pick in enumerate(picks)])
             requests = [choices[pick][0] for pick in picks]
             error = logits_error(llm, expected | {"logits": logits}, lora_request=requests)
             print(f"adapters {picks}: error of the logits {error:.2%}")
             assert error < LIMIT
+        if (
+            adapt is adapt_each_expert
+        ):  # gpt-oss's loader cannot find experts that LoRA has wrapped.
+            llm.collective_rpc("reload_weights")
+            assert logits_error(llm, expected | {"logits": logits}, lora_request=requests) < LIMIT

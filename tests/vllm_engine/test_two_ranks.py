@@ -1,5 +1,6 @@
 """Real exchanges between two data-parallel ranks, over gloo, in both layouts."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,6 +18,8 @@ from checkpoint_tools import relative_error
 from engine_tools import LIMIT
 from vllm_engine import ON_GPU
 from vllm_engine.modular_layers import EXPERTS, build, expected, tokens
+from vllm_engine.test_lora_layers import TOKENS as LORA_TOKENS
+from vllm_engine.test_lora_layers import Wrapped
 
 TOKENS = [19, 5]
 
@@ -50,6 +53,19 @@ def check(config, rank, name):
     assert error < LIMIT, (name, error)
 
 
+def check_lora(config, rank):
+    """A rank serves the other's adapters even while its own tokens have none."""
+    config.compilation_config.static_forward_context.clear()
+    wrapped, inputs = Wrapped(config), tokens(LORA_TOKENS, seed=rank + 20)
+    wrapped.load(1, seed=30)
+    wrapped.choose([1, -1, 1] if rank else [-1])
+    own = wrapped.wrapper.token_lora_indices.int()  # Only the GPU's wrapper has these in int32.
+    wrapped.wrapper.token_mapping_meta = SimpleNamespace(token_lora_mapping=own)
+    with set_forward_context(None, config, LORA_TOKENS, torch.tensor([LORA_TOKENS] * 2)):
+        assert relative_error(wrapped.layer(*inputs), wrapped.expected(*inputs)) < LIMIT
+    config.lora_config = None
+
+
 def run_rank(rank, store):
     load_general_plugins()
     config = VllmConfig()
@@ -65,6 +81,7 @@ def run_rank(rank, store):
 
         parallel.enable_expert_parallel = False
         check(config, rank, "all-gather with experts cut in two")
+        check_lora(config, rank)
 
         # vLLM builds this transport for Intel's GPUs alone.
         parallel.enable_expert_parallel, parallel.all2all_backend = True, "mooncake_ep"
