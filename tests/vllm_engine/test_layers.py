@@ -176,6 +176,12 @@ def test_offloading_by_copies_is_refused(config, monkeypatch):
         build()
 
 
+def test_experts_in_host_memory_need_a_gpu(monkeypatch):
+    monkeypatch.setenv("MOEFUSE_EXPERT_MEMORY", "16GB")
+    with pytest.raises(NotImplementedError, match="MOEFUSE_EXPERT_MEMORY with no GPU"):
+        build()
+
+
 def test_the_check_of_a_newer_release_passes_this_one_and_names_a_change(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     with pytest.warns(RuntimeWarning, match="this is 0.99.0; the interfaces .* look unchanged"):

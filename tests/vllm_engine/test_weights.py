@@ -1,5 +1,7 @@
 """The features of vLLM that move or replace the experts' weights."""
 
+import re
+
 import pytest
 import torch
 
@@ -93,3 +95,21 @@ def test_offloaded_rows_are_read_where_vllm_puts_them(checkpoint, name, option):
             assert the_worker(llm).experts().w2_weight._vllm_is_uva_offloaded
             reload(llm, folder)
             assert_right(llm, expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gptoss-mxfp4", "deepseekv3-fp8-block"])
+def test_experts_in_host_memory_share_the_budget(checkpoint, monkeypatch, name):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    monkeypatch.setenv("MOEFUSE_EXPERT_MEMORY", "1KB")
+    folder, expected = checkpoint(name)
+    with pytest.raises(ValueError, match="need at least") as refused, running(folder):
+        pass
+    monkeypatch.setenv("MOEFUSE_EXPERT_MEMORY", re.findall(r"(\d+) bytes", str(refused.value))[1])
+    with running(folder) as llm:
+        assert_right(llm, expected)
+        method = the_worker(llm).method()
+        assert method.resident == method.moe.experts_per_token
+        assert method.layers[0].cache_stats().misses > method.resident
+        reload(llm, folder)
+        assert_right(llm, expected)

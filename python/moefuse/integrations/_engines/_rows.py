@@ -36,7 +36,6 @@ class Rows:
     def __init__(
         self, parameters: Mapping[str, Tensor], row_bytes: Mapping[str, int], counts: Sequence[int]
     ) -> None:
-        self.names = list(parameters)
         self._holders: dict[str, tuple[str, Tensor]] = {}
         self._sizes: dict[str, int] = {}
         self._places: list[dict[str, tuple[str, int, int, int]]] = [{} for _ in counts]
@@ -62,9 +61,6 @@ class Rows:
         buffer = torch.zeros(max(size, least), dtype=torch.uint8, device=parameters[0].device)
         for each, start in zip(parameters, starts, strict=True):
             each.data = buffer[start : start + each.nbytes].view(each.dtype).view(each.shape)
-
-    def is_packed(self, parameters: Mapping[str, Tensor]) -> bool:
-        return parameters[self._holders["w2"][0]].ndim == 1
 
     def take_over(self, parameters: Mapping[str, Tensor]) -> list[Tensor]:
         """Gives up what was loaded, and returns the holders that needed new memory.

@@ -3,11 +3,15 @@
 import os
 from dataclasses import dataclass
 
+from moefuse.checkpoints._output import parse_size
+
 ACT_FORMAT = "MOEFUSE_ACT_FORMAT"
 ALLOW_REQUANTIZE = "MOEFUSE_ALLOW_REQUANTIZE"
+EXPERT_MEMORY = "MOEFUSE_EXPERT_MEMORY"
 VARIABLES = (
     ACT_FORMAT,
     ALLOW_REQUANTIZE,
+    EXPERT_MEMORY,
     "VLLM_MOE_SLICE_LENGTH",
     "VLLM_MOE_CHUNK",
     "VLLM_MOE_TOKEN_BOUNDARY",
@@ -29,6 +33,7 @@ class Settings:
     expert_slices: int | None
     act_format: str
     allow_requantize: bool
+    expert_memory: int | None
 
     def count_slices(self, experts: int) -> int:
         """The number of layers that share a rank's experts."""
@@ -90,6 +95,7 @@ def _act_format() -> str:
 
 
 def read_settings() -> Settings:
+    memory = _text(EXPERT_MEMORY)
     return Settings(
         slice_tokens=_number("VLLM_MOE_SLICE_LENGTH"),
         chunk_table=_chunk_table(),
@@ -97,4 +103,5 @@ def read_settings() -> Settings:
         expert_slices=_number("VLLM_MOE_N_SLICE"),
         act_format=_act_format(),
         allow_requantize=is_on(ALLOW_REQUANTIZE),
+        expert_memory=parse_size(EXPERT_MEMORY, memory) if memory else None,
     )

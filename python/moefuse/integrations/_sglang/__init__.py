@@ -4,7 +4,7 @@ import warnings
 from functools import cache
 
 from _moefuse_sglang import SWITCH
-from moefuse.integrations._engines._settings import is_on, read_settings
+from moefuse.integrations._engines._settings import EXPERT_MEMORY, is_on, read_settings
 
 # SGLang moves the interfaces of its experts from one series to the next.
 SGLANG_VERSION = "1.0.1"
@@ -32,7 +32,8 @@ def install() -> None:
 
     is_on(SWITCH)
     check_version(sglang.__version__)
-    read_settings()  # A mistake shows before any model is fetched.
+    if read_settings().expert_memory:  # A mistake shows before any model is fetched.
+        raise refusal(EXPERT_MEMORY)
 
     from moefuse.integrations._sglang import _method, _options
 

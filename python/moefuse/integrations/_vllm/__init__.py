@@ -1,5 +1,6 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, perhaps more than once."""
 
+import os
 import re
 import warnings
 
@@ -43,7 +44,8 @@ def register() -> None:
     import vllm
 
     _check_version(vllm.__version__)
-    read_settings()  # A mistake shows before any model is fetched.
+    if read_settings().expert_memory:  # A mistake shows before any model is fetched.
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
     from moefuse.integrations._vllm._hooks import install
 

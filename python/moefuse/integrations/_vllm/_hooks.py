@@ -11,10 +11,12 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from moefuse.integrations._engines._settings import VARIABLES
 from moefuse.integrations._vllm import SWITCH
-from moefuse.integrations._vllm._method import serve
+from moefuse.integrations._vllm._host_memory import share_expert_memory
+from moefuse.integrations._vllm._method import serve, served_methods
 from moefuse.integrations._vllm._refusals import refusal
 
 
@@ -27,6 +29,7 @@ def _meet_block(block: Any, name: str, child: Any) -> None:
 @cache
 def install() -> None:
     build_stock, choose_stock = RoutedExperts.__init__, RoutedExperts._get_quant_method
+    create_stock = BaseModelLoader.create_model
 
     @wraps(choose_stock)
     def choose(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
@@ -44,12 +47,19 @@ def install() -> None:
             raise refusal(layer_name, type(layer).__name__)
         build_stock(layer, layer_name, *arguments, **options)
 
+    @wraps(create_stock)
+    def create_model(loader: Any, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
+        model = create_stock(loader, vllm_config, *arguments, **options)
+        share_expert_memory(served_methods(vllm_config))
+        return model
+
     def get_expert_weights(self: Any) -> Any:
         """What load balancing moves."""
         return [rows for each in self.served.rows.tensors() for rows in each.values()]
 
     RoutedExperts.__init__, RoutedExperts._get_quant_method = build, choose
     RoutedExperts.get_expert_weights = get_expert_weights
+    BaseModelLoader.create_model = create_model
     register_module_module_registration_hook(_meet_block)
     # vLLM then accepts these names, and keys its cache of compiled graphs by their values.
     for name in (SWITCH, *VARIABLES):

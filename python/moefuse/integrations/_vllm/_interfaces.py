@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 
 _MOE = "vllm.model_executor.layers.fused_moe"
+_LOADER = "vllm.model_executor.model_loader"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
 _LORA = "vllm.lora.layers.fused_moe:FusedMoEWithLoRA"
 _ROUTED = "topk_weights topk_ids shared_experts shared_experts_input"
@@ -39,6 +40,8 @@ SIGNATURES = {
     f"{_LORA}.create_lora_weights": "self max_loras lora_config model_config",
     f"{_LORA}.set_lora": "self index lora_a lora_b",
     f"{_LORA}.reset_lora": "self index",
+    f"{_LOADER}.base_loader:BaseModelLoader.create_model": "self vllm_config model_config prefix",
+    f"{_LOADER}.reload.direct:direct_reload_enabled": "",
     "vllm.model_executor.layers.quantization.online.requantization:"
     "skip_checkpoint_backend_selection": "",
 }

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -27,9 +27,7 @@ def _abbreviate(names: list[str]) -> str:
     return ", ".join(texts)
 
 
-def log_when_all_are_loaded(model_layers: Mapping[str, Any]) -> None:
-    runners = (each for each in model_layers.values() if hasattr(each, "routed_experts"))
-    methods = [runner.routed_experts.served for runner in runners]
+def log_when_all_are_loaded(methods: Sequence[Any]) -> None:
     if not all(method.layers for method in methods):
         return
     kinds = defaultdict(list)
@@ -37,6 +35,7 @@ def log_when_all_are_loaded(model_layers: Mapping[str, Any]) -> None:
         first, fused = method.layers[0], method.fusion.describe()
         plan = first.plan(1, method.moe.experts_per_token)
         kind = f"{plan.w1_format} experts with {first.act_format} activations"
+        kind += f", {method.resident} of them on the GPU" if method.resident else ""
         kinds[kind + (fused and f" (and their {fused})")].append(method.name)
     parts = "; ".join(f"{kind} in {_abbreviate(names)}" for kind, names in kinds.items())
     _logger.info("moefuse serves %s, on its %s back end.", parts, first.backend)

@@ -4,7 +4,8 @@ The method keeps its own `create_weights`, so vLLM's loaders work as ever. The r
 ranks stay with vLLM too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,8 @@ from moefuse._activation import Activation
 from moefuse._layer import MoE
 from moefuse._layer_state import reload_shared
 from moefuse._router import Routes
-from moefuse.checkpoints._experts import Share
+from moefuse.checkpoints._budget import Demand
+from moefuse.checkpoints._experts import Share, Source
 from moefuse.integrations._engines._rows import Rows
 from moefuse.integrations._engines._settings import (
     ACT_FORMAT,
@@ -28,6 +30,7 @@ from moefuse.integrations._engines._settings import (
 from moefuse.integrations._engines._weights import Stacks, expert_parameters, is_read
 from moefuse.integrations._vllm._dialects import Dialect, find_dialect
 from moefuse.integrations._vllm._fusion import Fusion
+from moefuse.integrations._vllm._host_memory import stage_on_host
 from moefuse.integrations._vllm._log import log_when_all_are_loaded
 from moefuse.integrations._vllm._modular import call_kernel, make_kernel, needs_kernel
 from moefuse.integrations._vllm._refusals import refusal, refuse_engine_options
@@ -82,10 +85,13 @@ class ServedByMoefuse(FusedMoEMethodBase):
     act_format: str
     slices: list[range]  # Of the local experts.
     layers: list[MoE]  # One for each slice. Calls take them from `bound_layers`.
-    rows: Rows
+    loaded_names: list[str]  # Of the parameters that are packed.
+    rows: Rows | None = None  # None if the experts are in host memory. Then:
+    demand: Demand
+    resident: int | None = None
     fusion: Fusion
     has_met_block: bool
-    model_layers: Mapping[str, Any]
+    config: Any
 
     @property
     def is_monolithic(self) -> bool:
@@ -136,10 +142,10 @@ class ServedByMoefuse(FusedMoEMethodBase):
         gate_up = order if moe.is_act_and_mul else None
         return Stacks(self.name, tensors, read, moe.hidden_dim, width, gate_up, axis, filled)
 
-    def _build(self, layer: Any, weights: dict[str, Any], **options: Any) -> MoE:
+    def _build(self, layer: Any, make: Callable[..., Any], **options: Any) -> Any:
+        """`make` takes a MoE's options."""
         try:
-            return MoE(
-                **weights,
+            return make(
                 **options,
                 activation=self.activation,
                 weight_on_input=layer.apply_router_weight_on_input,
@@ -160,17 +166,25 @@ class ServedByMoefuse(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
         """A layer of one expert shows how large the rows are, and refuses what cannot run."""
-        super().create_weights(layer, *arguments, **options)
+        is_on_host = self.settings.expert_memory is not None
+        with torch.device("cpu") if is_on_host else nullcontext():
+            super().create_weights(layer, *arguments, **options)
         found = expert_parameters(layer).items()
         parameters = {name: each for name, each in found if is_read(name) and each.numel()}
+        self.loaded_names = list(parameters)
         device = torch.device(self.moe.device)
         ones = {
             name: torch.ones(1, *each.shape[1:], device=device).to(each.dtype)
             for name, each in parameters.items()
         }
-        sample = self._build(layer, self._stacks(ones).source(range(1), device).stacked())
+        sample = self._build(layer, self._stacks(ones).source(range(1), device).build).layer
         row_bytes = {name: rows.shape[1] for name, rows in sample.expert_tensors().items()}
-        self.rows = Rows(parameters, row_bytes, [len(held) for held in self.slices])
+        if is_on_host:
+            stage_on_host(parameters.values())
+            sizes = self.moe.num_local_experts, sum(row_bytes.values()), self.moe.experts_per_token
+            self.demand, self.requires_device_loading = Demand(*sizes), False
+        else:
+            self.rows = Rows(parameters, row_bytes, [len(held) for held in self.slices])
         _allow_dummies(parameters)
         for parameter in parameters.values():
             parameter.fill_on_reload = True  # What a loader skips must not be left as rows.
@@ -194,32 +208,52 @@ class ServedByMoefuse(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Packs the experts over what was loaded. After a reload, no address changes."""
-        parameters = {name: getattr(layer, name) for name in self.rows.names}
-        if self.rows.is_packed(parameters):
+        """Packs the experts, in place of what was loaded. After a reload, no address changes."""
+        parameters = {name: getattr(layer, name) for name in self.loaded_names}
+        if all(each.ndim == 1 for each in parameters.values()):
             return  # Nothing was loaded since the last call.
-        stacks, device = self._stacks(parameters), parameters[self.rows.names[0]].device
-        copies = [stacks.source(held, device).stacked() for held in self.slices]
-        for holder in self.rows.take_over(parameters):
-            vars(holder).pop("_vllm_is_uva_offloaded", None)  # So vLLM offloads it again.
+        is_first, device = not self.layers, torch.device(self.moe.device)
+        sources = [self._stacks(parameters).source(held, device) for held in self.slices]
+        if self.rows is None:
+            self._pack_apart(layer, *sources)
+            for each in parameters.values():
+                each.data = each.data.new_empty(0, device=device)
+        else:
+            copies = [source.stacked() for source in sources]
+            for holder in self.rows.take_over(parameters):
+                vars(holder).pop("_vllm_is_uva_offloaded", None)  # So vLLM offloads it again.
+            self._pack_into(layer, self.rows, copies)
+        if is_first:
+            if needs_kernel(self.moe):
+                self.moe_kernel = make_kernel(self, layer)
+            log_when_all_are_loaded(served_methods(self.config))
+
+    def _block_options(self, layer: Any, held: range) -> dict[str, Any]:
+        return {
+            "expert_map": self._expert_map(layer, held),
+            "router": self.fusion.build_router(),
+            "shared": self.fusion.build_shared(self.name, self.act_format),
+        }
+
+    def _pack_into(self, layer: Any, rows: Rows, copies: list[dict[str, Any]]) -> None:
         if self.layers:
             for each, weights in zip(self.bound_layers(layer), copies, strict=True):
                 each.load_weights(**weights)
             return
-        for held, weights, rows in zip(self.slices, copies, self.rows.tensors(), strict=True):
-            built = self._build(
-                layer,
-                weights,
-                expert_tensors=rows,
-                expert_map=self._expert_map(layer, held),
-                router=self.fusion.build_router(),
-                shared=self.fusion.build_shared(self.name, self.act_format),
+        for held, weights, tensors in zip(self.slices, copies, rows.tensors(), strict=True):
+            options = self._block_options(layer, held)
+            self.layers.append(
+                self._build(layer, MoE, **weights, **options, expert_tensors=tensors)
             )
-            self.layers.append(built)
-        self.rows.follow(self.layers)
-        if needs_kernel(self.moe):
-            self.moe_kernel = make_kernel(self, layer)
-        log_when_all_are_loaded(self.model_layers)
+        rows.follow(self.layers)
+
+    def _pack_apart(self, layer: Any, source: Source) -> None:
+        """Into the layer's own memory. At first the experts pass through the GPU one at a time."""
+        if self.layers:
+            self.layers[0].load_weights(**source.stacked())
+            return
+        options = self._block_options(layer, *self.slices) | {"resident_experts": self.resident}
+        self.layers.append(self._build(layer, source.build, **options).layer)
 
     def _expert_map(self, layer: Any, held: range) -> list[int] | None:
         if layer.expert_map is None and len(self.slices) == 1:
@@ -230,7 +264,8 @@ class ServedByMoefuse(FusedMoEMethodBase):
 
     def bound_layers(self, layer: Any) -> list[MoE]:
         """Offloading moves the rows after they are packed."""
-        if not torch.compiler.is_compiling():  # Only on a CPU, where nothing is offloaded.
+        # Dynamo comes here only on a CPU, where nothing is offloaded.
+        if self.rows is not None and not torch.compiler.is_compiling():
             self.rows.follow(self.layers)
         return self.layers
 
@@ -275,6 +310,12 @@ def _served_class(stock: type) -> type:
     return type(stock.__name__, (ServedByMoefuse, stock), {})
 
 
+def served_methods(config: Any) -> list[Any]:
+    """Of all the layers that this process has built for that engine."""
+    layers = config.compilation_config.static_forward_context.values()
+    return [each.routed_experts.served for each in layers if hasattr(each, "routed_experts")]
+
+
 def serve(method: Any, layer: Any) -> None:
     """Makes vLLM's method one that moefuse serves, or raises."""
     moe, name, settings = layer.moe_config, layer.layer_name, read_settings()
@@ -297,6 +338,6 @@ def serve(method: Any, layer: Any) -> None:
         layers=[],
         fusion=Fusion(),
         has_met_block=False,
-        model_layers=get_current_vllm_config().compilation_config.static_forward_context,
+        config=get_current_vllm_config(),
         experts_cls=ServedByMoefuse,  # vLLM's log gives this as the kernel's name.
     )

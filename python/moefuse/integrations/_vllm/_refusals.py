@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from moefuse.integrations._engines._settings import Settings
+from moefuse.integrations._engines._settings import EXPERT_MEMORY, Settings
 from moefuse.integrations._vllm import SWITCH
 
 # These hold weights in the layout of whichever kernel saved them.
@@ -85,6 +86,16 @@ def refuse_engine_options(prefix: str, layer: Any, moe: Any, settings: Settings)
             join_slices,
         ),
     ]
+    if settings.expert_memory:
+        conflicts = [
+            (torch.device(moe.device).type != "cuda", "no GPU", f"unset {EXPERT_MEMORY}"),
+            (parallel.enable_eplb, "--enable-eplb", drop),
+            (is_offloading(), "vLLM's own offloading", drop),
+            (moe.use_batched_activation_format, transport, "use allgather_reducescatter"),
+            (has_slices, "slices of the experts", join_slices),
+            (direct_reload_enabled(), "direct reloads", "set VLLM_RELOAD_MODE=layerwise"),
+        ]
+        options += [(is_set, f"{EXPERT_MEMORY} with {name}", to) for is_set, name, to in conflicts]
     for is_set, name, remedy in options:
         if is_set:
             raise refusal(prefix, name, remedy)
