@@ -9,7 +9,11 @@ from conftest import Backend
 from layers import Captured, Random, map_weights, random_layer, same_bits
 from moefuse.compat.aiter import ActivationType, QuantType
 from moefuse.compat.aiter.fused_moe import fused_moe
+from moefuse.compat.aiter.ops.flydsl.moe_common import GateMode
 from moefuse.compat.aiter.ops.shuffle import (
+    moe_shuffle_scale,
+    moe_shuffle_weight,
+    shuffle_scale,
     shuffle_scale_a16w4,
     shuffle_weight,
     shuffle_weight_a16w4,
@@ -141,6 +145,21 @@ def test_mxfp4_shuffled_then_viewed(device, dtype, scale_dtype):
     assert same_bits(fused_moe(**problem.call | viewed_first), plain)
 
 
+@pytest.mark.parametrize("mode", [GateMode.INTERLEAVE, GateMode.INTERLEAVE.value], ids=repr)
+@pytest.mark.parametrize("pair", [("mxfp4", "bf16"), ("mxfp8", "mxfp8")], ids="-".join)
+def test_the_interleaved_gate_mode(device, pair, mode):
+    """The shuffles take rows that are gate then up. Even Silu keeps MXFP4's input in BF16."""
+    problem = Problem(device, *pair, bias=True)
+    w1, w2, s1, s2 = (problem.call[name] for name in ("w1", "w2", "w1_scale", "w2_scale"))
+    problem.check(
+        w1=shuffle_weight(w1, is_guinterleave=True, gate_up=True),
+        w2=moe_shuffle_weight(w2, len(w2), is_guinterleave=True, gate_up=False),
+        w1_scale=shuffle_scale(s1.flatten(0, 1), len(w1), is_guinterleave=True, gate_up=True),
+        w2_scale=moe_shuffle_scale(s2.flatten(0, 1)),
+        gate_mode=mode,
+    )
+
+
 @pytest.mark.parametrize("limit", [None, 0.5])
 def test_gpt_oss(device, limit):
     activation = mf.Activation("swiglu", 1.702, 1, limit or 7)
@@ -218,7 +237,7 @@ def test_refusals(device):
         ({"expert_mask": torch.ones(5, device=device)}, ValueError, "marks 5 local experts"),
         ({"hidden_pad": 256}, ValueError, "hidden_pad"),
         ({"dtype": torch.float32}, TypeError, "dtype is torch.float32"),
-        ({"gate_mode": "interleave"}, NotImplementedError, "gate_mode"),
+        ({"gate_mode": "mixed"}, ValueError, "gate_mode is .mixed."),
         ({"shared_w1": w1}, NotImplementedError, "shared_w1"),
         ({"stage2_scatter": object()}, NotImplementedError, "stage2_scatter"),
     ]:

@@ -18,7 +18,6 @@ from compat_tools import (
     output_of,
     per_expert,
     trtllm_arguments,
-    trtllm_function,
 )
 from drawn_vectors import DRAWN, DrawnVector
 from layers import Captured, Random, poisoned, same_bits
@@ -118,9 +117,12 @@ def test_signatures_are_flashinfers(vectors):
             {"Silu": 0, "No": 0},
         )
         ours, theirs = (inspect.signature(f).parameters.values() for f in (names[name], expected))
-        assert [(p.name, p.kind, p.default) for p in ours] == [
-            (p.name, p.kind, p.default) for p in theirs
-        ]
+        for kind in (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY):
+            new, old = (
+                [(p.name, p.default) for p in ps if p.kind == kind] for ps in (ours, theirs)
+            )
+            assert new[: len(old)] == old  # 0.7.8 appended the rest.
+            assert all(default is not inspect.Parameter.empty for _, default in new[len(old) :])
 
 
 def test_importing_moefuse_imports_no_translation():
@@ -246,7 +248,7 @@ def test_trtllm_refusals(load):
     call = trtllm_arguments(v)
     ids, weights, scales = v["topk_ids"], v["topk_weights"], call["gemm2_weights_scale"]
     for routed, change, error, text in [
-        (True, {"gemm1_lora_delta": v["x"]}, NotImplementedError, "gemm1_lora_delta"),
+        (True, {"gemm1_lora_delta": v["x"]}, ValueError, "gemm1_lora_delta has shape"),
         (True, {"per_token_scale": weights[:, 0]}, NotImplementedError, "per_token_scale"),
         (True, {"topk_ids": (ids.long(), weights)}, TypeError, "topk_ids has dtype"),
         (True, {"topk_ids": (ids, weights.half())}, TypeError, "topk_weights has dtype"),
@@ -278,14 +280,6 @@ def test_trtllm_refusals(load):
         call_trtllm("fp8_block", call, hidden_states_scale=call["hidden_states_scale"].T)
     with pytest.raises(NotImplementedError, match="MajorMn"):
         call_trtllm("fp8_block", call, weight_layout=1)
-
-
-@pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxint4"])
-def test_lora_deltas_are_refused(load, format):
-    v = load(f"{format}_swiglu")
-    assert "gemm1_lora_delta" in inspect.signature(trtllm_function(format, True)).parameters
-    with pytest.raises(NotImplementedError, match="gemm1_lora_delta"):
-        call_trtllm(format, trtllm_arguments(v), True, gemm1_lora_delta=v["x"])
 
 
 def test_cutlass_refusals(load):

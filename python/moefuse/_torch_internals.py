@@ -36,6 +36,18 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def layout_check(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tells, in one call, whether as many distinct tensors are like these in all but their memory.
+
+    That covers their class, device, dtype, shape, strides and requires_grad, and inference mode.
+    """
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check: Callable[..., bool] = guards.check
+    return check
+
+
 def is_external(stream: torch.cuda.Stream) -> bool:
     """Whether someone else made the stream, and may destroy it. torch's own are never destroyed.
 

@@ -1,6 +1,7 @@
 """Checks that name an argument as the other library does."""
 
 import math
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -28,6 +29,10 @@ def refuse(**is_asked_for: object) -> None:
     for name, asked in is_asked_for.items():
         if asked:
             raise NotImplementedError(f"moefuse does not support {name}; leave it at its default")
+
+
+def refuse_given(call: Mapping[str, Any], *names: str) -> None:
+    refuse(**{name: call.get(name) is not None for name in names})
 
 
 def typed(name: str, tensor: Any, *dtypes: torch.dtype) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,8 @@ from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import check_stack_limits, is_costly, require_own_values, require_type
 from moefuse._layer import MoE
 from moefuse._ops import refuse_recording
-from moefuse._quantized import QuantizedTensor
-from moefuse._router import Routes
 from moefuse.compat._checks import as_bytes
-from moefuse.compat._writes import Stamp, stamp, watch_from_now
+from moefuse.compat._writes import Stamp, device_of, stamp, stand_in_for, watch_from_now
 
 Tensors = Mapping[str, torch.Tensor]
 Stamps = dict[str, Stamp]
@@ -38,7 +36,7 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
-    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    alike = (one.dtype, one.shape, one.device) == (other.dtype, other.shape, other.device)
     return alike and torch.equal(as_bytes(one.flatten()), as_bytes(other.flatten()))
 
 
@@ -46,27 +44,40 @@ class Copy:
     """A layer, and the state of the caller's tensors that it reflects."""
 
     layer: MoE
+    h_scale: torch.Tensor | None  # The static one, on the device.
 
     def __init__(self, key: Hashable, weights: Tensors, device: torch.device) -> None:
         self.one = torch.ones(1, dtype=torch.float32, device=device)  # For x's tensor_scale.
         self.captured = False
+        self.is_tuning = False  # Whether its last call tuned it, as the next one may have to.
         self.stamps: Stamps = {}
         self._constants: Tensors = {}
         self._identity: object = None
         self._replaced: list[MoE] = []  # Graphs still point into these.
-        self._sources = [
-            weakref.ref(tensor.untyped_storage(), lambda _: _copies.pop(key, None))
-            for tensor in weights.values()
-        ]
+        self.borrowed: set[int] = set()  # The ids of the storages that it reads in place.
+        self._key = key
+        self.sources: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        for name, tensor in weights.items():
+            self.end_with(name, tensor)
 
-    def serves_capture(self, stamps: Stamps) -> bool:
-        """Values cannot be compared during a capture, and other kernels may read the constants."""
-        return all(
-            new[:2] == self.stamps[name][:2]
-            if name in self._constants
-            else new == self.stamps[name]
-            for name, new in stamps.items()
-        )
+    def end_with(self, name: str, tensor: torch.Tensor) -> None:
+        def drop(_: object, key: Hashable = self._key) -> None:
+            shortcuts.clear()
+            _copies.pop(key, None)
+
+        self.sources[name] = weakref.ref(tensor.untyped_storage(), drop)
+
+    def serves_capture(self, stamps: Stamps, constants: Tensors) -> bool:
+        """A GPU's values cannot be compared during a capture, and other kernels may read them."""
+
+        def is_current(name: str, new: Stamp) -> bool:
+            if name not in constants:
+                return new == self.stamps[name]
+            if constants[name].is_cpu:
+                return _same_values(constants[name], self._constants[name])
+            return new[:2] == self.stamps[name][:2]
+
+        return all(map(is_current, stamps, stamps.values()))
 
     def reflects(self, stamps: Stamps, constants: Tensors) -> bool:
         """Constants are small, and callers often make them afresh, so they count by value."""
@@ -82,6 +93,11 @@ class Copy:
         """Converts the tensors: in place if it can, so that captured graphs follow."""
         given = {name: tensor.detach() for name, tensor in {**weights, **constants}.items()}
         for name, tensor in given.items():
+            if tensor.is_meta and device_of(tensor) != tensor.device:
+                raise ValueError(
+                    f"{name} was handed over, so it cannot be converted again; it serves only the "
+                    "options and constants of earlier calls, and cannot be written"
+                )
             if is_costly(tensor) and (tensor.ndim > 2 or name in constants):  # Scales may be flat.
                 check_stack_limits(name, tensor.shape)
         if any(map(is_costly, constants.values())):
@@ -97,6 +113,7 @@ class Copy:
             layer = MoE(**arguments)
             # A layer that kept its sources alive would never be dropped.
             sources = {id(tensor.untyped_storage()) for tensor in weights.values()}
+            self.borrowed |= sources & {id(e.untyped_storage()) for e in layer._pinned.values()}
             layer._pinned = {
                 name: each
                 for name, each in layer._pinned.items()
@@ -106,34 +123,13 @@ class Copy:
                 self._replaced.append(self.layer)
             self.layer, self.captured = layer, False
         self._identity, self._constants = identity, own
-
-    def run(
-        self,
-        x: torch.Tensor | QuantizedTensor,
-        routes: Routes,
-        dtype: torch.dtype,
-        out: torch.Tensor | None = None,
-        workspace: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Calls the layer, for a result in `dtype` whatever x's is."""
-        require_type("output", out, torch.Tensor, optional=True)
-        if x.shape[-1] != (hidden := self.layer.hidden_size):  # Before x is converted.
-            raise ValueError(
-                f"x has rows of {x.shape[-1]} elements; the layer's hidden size is {hidden}"
-            )
-        if out is None:
-            out = torch.empty(x.shape, dtype=dtype, device=self.layer.device)
-        elif out.dtype != dtype:
-            raise TypeError(f"output has dtype {out.dtype}; expected {dtype}")
-        elif out.shape != x.shape:
-            raise ValueError(f"output has shape {list(out.shape)}; expected {list(x.shape)}")
-        if isinstance(x, torch.Tensor) and x.dtype != dtype:
-            return out.copy_(self.layer(x.float(), routes, workspace=workspace))
-        return self.layer(x, routes, out=out, workspace=workspace)
+        self.h_scale = self.one * arguments["h_scale"] if "h_scale" in arguments else None
 
 
 _copies: dict[Hashable, Copy] = {}
 _converting = threading.Lock()
+# See _shortcuts.py. They rely on the marks of storages, so whatever renews a mark clears them.
+shortcuts: dict[Hashable, list[Any]] = {}
 
 
 def copy_of(
@@ -141,6 +137,7 @@ def copy_of(
     options: Hashable,
     weights: Tensors,
     constants: Mapping[str, torch.Tensor | None],
+    may_be_on_cpu: Collection[str] = (),
 ) -> Copy:
     """The up-to-date layer for these arguments. It lives until one of `weights` is freed."""
     refuse_recording("a function that takes the weights in every call")
@@ -150,16 +147,17 @@ def copy_of(
     for name, tensor in tensors.items():
         require_type(name, tensor, torch.Tensor)
         require_own_values(name, tensor)
-        device = device or tensor.device
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but the weights are on {device}")
+        place = device_of(tensor)
+        device = device or place
+        if place != device and not (tensor.is_cpu and name in may_be_on_cpu):
+            raise ValueError(f"{name} is on {place}, but the weights are on {device}")
     assert device is not None
 
     stamps = {name: stamp(tensor) for name, tensor in tensors.items()}
     key = (convert, options, *given, *(stamps[name].place for name in weights))
     copy = _copies.get(key)
     if is_capturing(device):
-        if copy is None or not copy.serves_capture(stamps):
+        if copy is None or not copy.serves_capture(stamps, given):
             raise RuntimeError(
                 "weights cannot be converted during a graph capture; first make one direct call "
                 f"with the very same tensors for {', '.join(tensors)}"
@@ -174,7 +172,58 @@ def copy_of(
             finally:
                 for tensor in tensors.values():
                     watch_from_now(tensor)
+                shortcuts.clear()
             copy.stamps = stamps
             _copies[key] = copy
     copy.layer._runner.is_trainable = any(tensor.requires_grad for tensor in tensors.values())
     return copy
+
+
+def _readers(tensor: torch.Tensor) -> list[tuple[Copy, str]]:
+    """The copies that were made from this tensor's memory, with their names for it."""
+    storage = tensor.untyped_storage()
+    return [
+        (copy, name)
+        for copy in list(_copies.values())
+        for name, source in copy.sources.items()
+        if source() is storage
+    ]
+
+
+def hand_over(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """For each tensor, what to pass from now on, so that only one copy of the weights remains.
+
+    A tensor that calls have converted gets a stand-in on the meta device, and its memory is freed
+    once the caller drops it. Any other, such as one that is read in place, comes back itself.
+    """
+    with _converting:
+        replaced = {}
+        for index, tensor in enumerate(tensors):
+            require_type(name := f"tensor {index}", tensor, torch.Tensor)
+            storage, readers = tensor.untyped_storage(), _readers(tensor)
+            if not readers or tensor.is_meta or any(id(storage) in c.borrowed for c, _ in readers):
+                continue
+            if (
+                tensor.nbytes != storage.nbytes()
+                or replaced.setdefault(id(storage), tensor) is not tensor
+            ):
+                raise ValueError(
+                    f"{name} shares its memory; hand over one tensor that has all of it"
+                )
+            now = stamp(tensor)
+            is_watched = now.place[0].marked
+            for copy, role in readers:
+                then = copy.stamps[role]
+                if then.accesses != now.accesses or not (is_watched or then.version == now.version):
+                    raise ValueError(f"{name} may have changed since its last call; call again")
+        if not any(map(_readers, tensors)):
+            raise ValueError("no call has had these tensors as weights; make one first")
+
+        shortcuts.clear()
+        for storage_id, tensor in replaced.items():
+            readers = _readers(tensor)
+            stand_in = replaced[storage_id] = stand_in_for(tensor)
+            for copy, role in readers:
+                copy.end_with(role, stand_in)
+                copy.stamps[role] = copy.stamps[role]._replace(version=0)
+        return [replaced.get(id(tensor.untyped_storage()), tensor) for tensor in tensors]

@@ -6,9 +6,8 @@ pointer. With no clone alive, clearing it copies nothing and moves nothing.
 """
 
 import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,13 +21,14 @@ class _Watch:
     marked: bool = False
     accesses: int = 0
     waits_when_freed: bool = False
+    handed_over_on: torch.device | None = None  # Its storage is then a stand-in, on meta.
 
 
 _watches: weakref.WeakKeyDictionary[torch.UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
 
 
 class Stamp(NamedTuple):
-    place: Hashable  # Equal for views that read the same memory in the same way.
+    place: tuple[Any, ...]  # Equal for views that read the same memory in the same way.
     version: int
     accesses: int  # Of the storage, for writing.
 
@@ -41,6 +41,27 @@ def stamp(tensor: torch.Tensor) -> Stamp:
         watch.accesses += 1
     place = (watch, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     return Stamp(place, version_of(tensor), watch.accesses)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """For a stand-in, that of the tensor that it stands for."""
+    watch = _watches.get(tensor.untyped_storage()) if tensor.is_meta else None
+    return (watch and watch.handed_over_on) or tensor.device
+
+
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor without memory, which takes the place of this one's storage in stamps."""
+    with torch.inference_mode(False):  # So that it has a version counter.
+        stand_in = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+    watch = _watches[stand_in.untyped_storage()] = _watches.pop(tensor.untyped_storage())
+    watch.marked, watch.handed_over_on = False, tensor.device
+    return stand_in
+
+
+def is_stamped(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage() in _watches
 
 
 def _wait_for(device: torch.device) -> None:
@@ -62,6 +83,8 @@ def _outlast_current_stream(tensor: torch.Tensor) -> None:
 
 def watch_from_now(tensor: torch.Tensor) -> None:
     """Later stamps show the accesses after this call, and not those since the last stamp."""
+    if tensor.is_meta:
+        return
     tensor = tensor.detach()
     if tensor.is_cuda:
         _outlast_current_stream(tensor)

@@ -1,6 +1,6 @@
 """AITER's enumerations."""
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 
 
 class ActivationType(IntEnum):
@@ -9,6 +9,11 @@ class ActivationType(IntEnum):
     Gelu = 1
     Swiglu = 2
     Situv2 = 3
+
+
+class GateMode(StrEnum):
+    SEPARATED = "separated"
+    INTERLEAVE = "interleave"
 
 
 class QuantType(IntEnum):

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from moefuse._arguments import dense, require_type
-from moefuse.compat._checks import SCALE_BYTES, as_bytes, ranked, typed
+from moefuse.compat._checks import HALVES, SCALE_BYTES, as_bytes, ranked, shaped, typed
 from moefuse.compat.flashinfer.tllm_enums import SfLayout
 
+TWO_BYTES = (*HALVES, torch.int16, torch.uint16)  # Labels of INT4's scales, whose bits are BF16.
 _TILE_ROWS = {SfLayout.layout_128x4: 128, SfLayout.layout_8x4: 8}
 
 
@@ -113,6 +114,19 @@ def reorder_rows_for_gated_act_gemm(x: torch.Tensor) -> torch.Tensor:
     return shuffle_rows(ranked("x", x, "rows", "columns"), None, gated=True)
 
 
+def get_reorder_rows_for_gated_act_gemm_row_indices(x: torch.Tensor) -> torch.Tensor:
+    """The source of each row of `reorder_rows_for_gated_act_gemm(x)`, on the CPU."""
+    return source_rows(len(ranked("x", x, "rows", "columns")), None, True, torch.device("cpu"))
+
+
+def deinterleave_gated_rows(x: torch.Tensor, block: int) -> torch.Tensor:
+    """Of rows that alternate between two halves in runs of `block`, one half and then the other."""
+    require_type("x", x, torch.Tensor)
+    _require_multiple("rows", len(x), 2 * block)
+    order = torch.arange(len(x), device=x.device).view(-1, 2, block).transpose(0, 1).flatten()
+    return as_bytes(x[..., None])[order].view(x.dtype)[..., 0]
+
+
 def shuffle_matrix_a(input_tensor: torch.Tensor, epilogue_tile_m: int) -> torch.Tensor:
     """Shuffles rows in blocks of 32 if the tile is a multiple of 128, and otherwise of 16."""
     matrix = ranked("input_tensor", input_tensor, "rows", "columns")
@@ -126,12 +140,20 @@ def shuffle_matrix_sf_a(
     return block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))
 
 
-def block_scale_interleave(unswizzled_sf: torch.Tensor) -> torch.Tensor:
+def block_scale_interleave(
+    unswizzled_sf: torch.Tensor, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """Scales [M, C] or [E, M, C] in padded tiles of 128 by 4, flat."""
     typed("unswizzled_sf", unswizzled_sf, *SCALE_BYTES, torch.bfloat16)
     if unswizzled_sf.ndim != 3:
         ranked("unswizzled_sf", unswizzled_sf, "rows", "columns")
-    return swizzle(unswizzled_sf).flatten()
+    flat = swizzle(unswizzled_sf).flatten()
+    return (
+        flat if out is None else shaped("out", typed("out", out, flat.dtype), len(flat)).copy_(flat)
+    )
+
+
+nvfp4_block_scale_interleave = block_scale_interleave
 
 
 def convert_to_block_layout(input_tensor: torch.Tensor, blockK: int) -> torch.Tensor:
@@ -142,8 +164,8 @@ def convert_to_block_layout(input_tensor: torch.Tensor, blockK: int) -> torch.Te
 def interleave_moe_scales_for_sm90_mixed_gemm(
     scales: torch.Tensor, group_size: int = 32
 ) -> torch.Tensor:
-    """Folds scales [E, M, C] into tiles of 64 rows by 128 weights."""
-    typed("scales", scales, torch.uint8, *([] if group_size == 32 else [torch.bfloat16]))
+    """Folds scales [E, M, C] into tiles of 64 rows by 128 weights. Their bits stay as they are."""
+    typed("scales", scales, torch.uint8, *(() if group_size == 32 else TWO_BYTES))
     experts, rows, columns = ranked("scales", scales, "experts", "rows", "columns").shape
     width, height = _fold_sizes(scales, rows, columns, group_size)
     tiles = scales.reshape(experts, rows // 64, 64 // height, height, columns // width, width)

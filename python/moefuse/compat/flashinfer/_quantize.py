@@ -1,6 +1,7 @@
 """FlashInfer's quantisers and dequantisers, on the native ones.
 
-`enable_pdl` and `backend` choose among FlashInfer's kernels, and change no result.
+`enable_pdl`, `backend` and `batch_invariant` choose among FlashInfer's kernels, and change no
+result: a row's codes never depend on other rows.
 """
 
 import torch
@@ -17,6 +18,7 @@ from moefuse.compat._checks import (
     member,
     ranked,
     refuse,
+    refuse_given,
     typed,
 )
 from moefuse.compat.flashinfer._layouts import shuffle_rows, swizzle, unswizzle
@@ -70,8 +72,12 @@ def fp4_quantize(
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
     backend: str = "cuda",
+    nvfp4_4over6: object = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Pair:
     """NVFP4, or with E8M0 scales MXFP4, which has no global scale. The scales are 2-D bytes."""
+    refuse(nvfp4_4over6=nvfp4_4over6 is not None)
     format = _fp4_format(sf_vec_size, sf_use_ue8m0)
     multiplier: torch.Tensor | float | None = None
     if format == "nvfp4":
@@ -90,20 +96,31 @@ def nvfp4_quantize(
     backend: str = "cuda",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: torch.Tensor | None = None,
+    out_scale: torch.Tensor | float | None = None,
+    nvfp4_4over6: object = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """With `per_token_activation`, a third result holds each row's amax times `a_global_sf`."""
-    refuse(expanded_idx_to_permuted_idx=expanded_idx_to_permuted_idx is not None)
+    """With `per_token_activation`, a third result holds each row's amax times `a_global_sf`,
+    and times `out_scale`. The rows of a batch of matrices count as those of one."""
+    refuse_given(locals(), "expanded_idx_to_permuted_idx", "nvfp4_4over6")
+    if out_scale is not None and not per_token_activation:
+        raise ValueError("out_scale is given, but it needs per_token_activation")
     _fp4_format(sf_vec_size, False)
     layout = member("sfLayout", sfLayout, SfLayout)
-    ranked("a", a, "rows", "columns")
+    if typed("a", a, *HALVES, torch.float32).ndim < 2:
+        ranked("a", a, "rows", "columns")
     if do_shuffle:
-        a = shuffle_rows(a, 128, gated=False)
+        a = shuffle_rows(a.flatten(0, -2), 128, gated=False).view(a.shape)
     if not per_token_activation:
         return _quantize(a, "nvfp4", layout, 1 / torch.as_tensor(a_global_sf).float())
+    leading, a = a.shape[:-1], a.flatten(0, -2)
     row_scales = a.abs().amax(1).float() * torch.as_tensor(a_global_sf).float().reshape(())
     usable = torch.where(row_scales > 0, row_scales, 1)
     codes, scales = codes_and_scales(quantize(a[:, None], "nvfp4", tensor_scale=usable))
-    return codes[:, 0], swizzle(as_bytes(scales[:, 0]), layout), row_scales
+    if out_scale is not None:
+        row_scales = row_scales * torch.as_tensor(out_scale).float().reshape(())
+    return codes[:, 0].unflatten(0, leading), swizzle(as_bytes(scales[:, 0]), layout), row_scales
 
 
 def mxfp4_quantize(
@@ -111,6 +128,8 @@ def mxfp4_quantize(
     backend: str = "cuda",
     enable_pdl: bool | None = None,
     sfLayout: int = SfLayout.layout_128x4,
+    *,
+    batch_invariant: bool = False,
 ) -> Pair:
     """MXFP4 codes, and 2-D scale bytes."""
     return _quantize(a, "mxfp4", member("sfLayout", sfLayout, SfLayout))
@@ -123,6 +142,8 @@ def mxfp8_quantize(
     enable_pdl: bool | None = None,
     backend: str = "cuda",
     sf_swizzle_layout: int | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Pair:
     """MXFP8 codes, padded with zeros to a multiple of `alignment`, and flat scale bytes."""
     if alignment < 1 or alignment % 32:
@@ -152,6 +173,9 @@ def _dequantize(
     layout: SfLayout,
     multiplier: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    if typed("the codes", codes, E4M3, *E2M1_DTYPES).ndim > 2:  # As the quantisers take a batch.
+        values = _dequantize(format, codes.flatten(0, -2), scales, layout, multiplier)
+        return values.unflatten(0, codes.shape[:-1])
     rows, columns = ranked("the codes", codes, "rows", "columns").shape
     blocks = columns // {"nvfp4": 8, "mxfp4": 16, "mxfp8": 32}[format]
     scales = as_bytes(typed("the scale tensor", scales, *SCALE_BYTES)).cpu()
@@ -190,6 +214,14 @@ def mxfp4_dequantize(
 ) -> torch.Tensor:
     """FP32 values on the CPU."""
     return _dequantize("mxfp4", a_fp4, a_sf, member("sfLayout", sfLayout, SfLayout))
+
+
+def mxfp4_dequantize_host(
+    weight: torch.Tensor, scale: torch.Tensor, group_size: int = 32
+) -> torch.Tensor:
+    """FP32 values on the CPU, from unswizzled scales."""
+    refuse(group_size=group_size != 32)
+    return _dequantize("mxfp4", weight, scale, SfLayout.layout_linear)
 
 
 def mxfp8_dequantize_host(

@@ -1,8 +1,18 @@
-"""FlashInfer's enumerations."""
+"""FlashInfer's enumerations, and its activations' defaults."""
 
 from enum import IntEnum
 
+import torch
+
+from moefuse.compat._checks import member
+
 __all__ = [
+    "DEFAULT_POWLU_M",
+    "DEFAULT_SITU_BETA",
+    "DEFAULT_SITU_LINEAR_BETA",
+    "DEFAULT_SWIGLU_ALPHA",
+    "DEFAULT_SWIGLU_BETA",
+    "DEFAULT_SWIGLU_LIMIT",
     "ActivationType",
     "Fp8QuantizationType",
     "GatedActType",
@@ -10,7 +20,15 @@ __all__ = [
     "RoutingMethodType",
     "SfLayout",
     "WeightLayout",
+    "is_gated_activation",
 ]
+
+DEFAULT_SWIGLU_ALPHA = 1.0
+DEFAULT_SWIGLU_BETA = 0.0
+DEFAULT_SWIGLU_LIMIT = torch.finfo(torch.float32).max
+DEFAULT_SITU_BETA = 4.0
+DEFAULT_SITU_LINEAR_BETA = 25.0
+DEFAULT_POWLU_M = 2.5
 
 
 class RoutingMethodType(IntEnum):
@@ -25,6 +43,8 @@ class RoutingMethodType(IntEnum):
     Sigmoid = 8
     TopKSigmoid = 9
     Unspecified = 10
+    LogitBiasSigmoidRenorm = 11
+    LogitBiasSigmoid = 12
 
     def __repr__(self) -> str:
         return f"RoutingMethodType.{self.name}"
@@ -43,13 +63,20 @@ class ActivationType(IntEnum):
     Identity = 9
     Situ = 10
     InvalidType = 11
+    ClampedRelu2 = 12
+    PowLU = 13
 
     def __repr__(self) -> str:
         return f"ActivationType.{self.name}"
 
     @property
     def is_gated(self) -> bool:
-        return "glu" in self.name or self is ActivationType.Situ
+        return "glu" in self.name or self in (ActivationType.Situ, ActivationType.PowLU)
+
+
+def is_gated_activation(activation_type: int) -> bool:
+    """Whether W1 has up rows and gate rows."""
+    return member("activation_type", activation_type, ActivationType).is_gated
 
 
 class GatedActType(IntEnum):
@@ -73,6 +100,8 @@ class Fp8QuantizationType(IntEnum):
     NoneFp8 = 0
     DeepSeekFp8 = 1
     MxFp8 = 2
+    PerTensorFp8 = 3
+    PerChannelFp8 = 4
 
 
 class SfLayout(IntEnum):

@@ -1,1 +1,5 @@
-"""Holds `shuffle`, at the path that it has in AITER."""
+"""Holds `shuffle` and `flydsl`, at the paths that they have in AITER."""
+
+from moefuse.compat.aiter.ops import shuffle
+
+__all__ = ["shuffle"]

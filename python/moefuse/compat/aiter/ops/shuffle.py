@@ -9,7 +9,14 @@ import torch
 from moefuse._arguments import require_type
 from moefuse.compat._checks import as_bytes, refuse
 
-__all__ = ["shuffle_scale_a16w4", "shuffle_weight", "shuffle_weight_a16w4"]
+__all__ = [
+    "moe_shuffle_scale",
+    "moe_shuffle_weight",
+    "shuffle_scale",
+    "shuffle_scale_a16w4",
+    "shuffle_weight",
+    "shuffle_weight_a16w4",
+]
 
 
 def _plain_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -18,9 +25,13 @@ def _plain_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def shuffle_weight(
-    x: torch.Tensor, layout: tuple[int, int] = (16, 16), use_int4: bool = False
+    x: torch.Tensor,
+    layout: tuple[int, int] = (16, 16),
+    use_int4: bool = False,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
 ) -> torch.Tensor:
-    """A copy of `x` with `is_shuffled` set, the same for every `layout`."""
+    """A copy of `x` with `is_shuffled` set, the same for every layout and gate mode."""
     refuse(use_int4=use_int4)
     copy = _plain_copy("x", x)
     vars(copy)["is_shuffled"] = True
@@ -35,3 +46,26 @@ def shuffle_weight_a16w4(src: torch.Tensor, NLane: int, gate_up: bool) -> torch.
 def shuffle_scale_a16w4(src: torch.Tensor, experts_cnt: int, gate_up: bool) -> torch.Tensor:
     """A copy of `src`."""
     return _plain_copy("src", src)
+
+
+def moe_shuffle_weight(
+    src: torch.Tensor,
+    experts_cnt: int | None = None,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+) -> torch.Tensor:
+    """The same as `shuffle_weight`."""
+    return shuffle_weight(src)
+
+
+def shuffle_scale(
+    src: torch.Tensor | None,
+    experts_cnt: int | None = None,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+) -> torch.Tensor | None:
+    """A copy of `src`, without padding."""
+    return None if src is None else _plain_copy("src", src)
+
+
+moe_shuffle_scale = shuffle_scale

@@ -1,7 +1,6 @@
-"""The unified API's back-end configs, which quantise and lay out weights as FlashInfer does."""
+"""The unified API's trtllm configs, which quantise and lay out weights as FlashInfer does."""
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -10,69 +9,25 @@ from torch import Tensor
 from moefuse._arguments import require_type
 from moefuse._quantizers import quantize, quantize_activations
 from moefuse.compat._checks import E4M3, ranked, shaped, typed
-from moefuse.compat.flashinfer._layouts import (
-    interleave_moe_scales_for_sm90_mixed_gemm,
-    shuffle_rows,
-    swizzle,
-    to_blocks,
-)
-from moefuse.compat.flashinfer._quantize import codes_and_scales, quantize_mxfp4_ties_to_zero
+from moefuse.compat._jobs import Call
+from moefuse.compat.flashinfer._layouts import shuffle_rows, swizzle, to_blocks
+from moefuse.compat.flashinfer._quantize import codes_and_scales
+from moefuse.compat.flashinfer.fused_moe._activations import ActivationConfig
 from moefuse.compat.flashinfer.fused_moe._constants import scale_per_expert
-from moefuse.compat.flashinfer.fused_moe._trtllm_weights import SCALARS
+from moefuse.compat.flashinfer.fused_moe._quant import (
+    VARIANTS,
+    Formats,
+    QuantConfig,
+    QuantVariant,
+    check_options,
+    formats_of,
+)
+from moefuse.compat.flashinfer.fused_moe._trtllm_weights import ACTIVATION_CONSTANTS, SCALARS
+from moefuse.compat.flashinfer.tllm_enums import ActivationType
 
 View = dict[str, Tensor]
 Device = torch.device | str | None
 PermuteCache = dict[Any, Tensor] | None  # Row orders are too cheap to need it.
-
-
-class QuantVariant(Enum):
-    BF16 = 0
-    FP8PerTensor = 1
-    DeepSeekFp8 = 2
-    MxFp8 = 3
-    NVFP4 = 4
-    MXFP4 = 5
-    MxInt4 = 6
-    W4A16 = 7
-
-    def __repr__(self) -> str:
-        return f"QuantVariant.{self.name}"
-
-
-# The format of the weights, and of the activations.
-FORMATS = {
-    QuantVariant.BF16: ("bf16", "bf16"),
-    QuantVariant.FP8PerTensor: ("fp8_tensor", "fp8_tensor"),
-    QuantVariant.DeepSeekFp8: ("fp8_block", "fp8_block"),
-    QuantVariant.MxFp8: ("mxfp8", "mxfp8"),
-    QuantVariant.NVFP4: ("nvfp4", "nvfp4"),
-    QuantVariant.MXFP4: ("mxfp4", "mxfp8"),
-    QuantVariant.MxInt4: ("mxint4", "bf16"),
-    QuantVariant.W4A16: ("mxfp4", "bf16"),
-}
-
-
-def _checked(
-    w1: Tensor,
-    w2: Tensor,
-    experts: int,
-    hidden: int,
-    intermediate: int,
-    device: Device,
-    multiple: int = 128,
-) -> tuple[Tensor, Tensor]:
-    for name, weights in (("w1_bf16", w1), ("w2_bf16", w2)):
-        if ranked(name, weights, "experts", "rows", "columns").dtype != torch.bfloat16:
-            raise ValueError(f"{name} has dtype {weights.dtype}; expected BF16")
-    if hidden % multiple or intermediate % multiple:
-        raise ValueError(
-            f"hidden_size is {hidden} and intermediate_size is {intermediate}; "
-            f"both must be divisible by {multiple}"
-        )
-    rows = intermediate if w1.shape[1] == intermediate else 2 * intermediate
-    shaped("w1_bf16", w1, experts, rows, hidden)
-    shaped("w2_bf16", w2, experts, hidden, intermediate)
-    return w1.detach().to(device or w1.device), w2.detach().to(device or w1.device)
 
 
 def _trtllm_view(format: str, w1: Tensor, w2: Tensor) -> View:
@@ -97,138 +52,97 @@ def _trtllm_view(format: str, w1: Tensor, w2: Tensor) -> View:
     return view
 
 
-def _global_scale(name: str, value: Tensor | float, device: torch.device) -> Tensor:
-    return scale_per_expert(name, torch.as_tensor(value, dtype=torch.float32, device=device), 1)
+def _constants_view(activation: ActivationConfig | None, unit: Tensor) -> View:
+    """What is added to a sum of codes, or bounds it, is divided by the sum's `unit`."""
+    if activation is None:
+        return {}
+    one = torch.ones_like(unit)
+    units = (one, one if activation.type == ActivationType.Situ else unit, unit)
+    entries = zip(ACTIVATION_CONSTANTS, activation._constants, units, strict=True)
+    return {name: value / unit for name, value, unit in entries if value is not None}
+
+
+def _ones(weights: Tensor) -> Tensor:
+    return weights.new_ones(len(weights), dtype=torch.float32)
+
+
+def global_scales(call: Call, device: torch.device) -> list[Tensor]:
+    """Those of x and of h, from the arguments of `prepare_weights`."""
+    return [
+        scale_per_expert(name, torch.as_tensor(call[name], dtype=torch.float32, device=device), 1)
+        for name in ("hidden_states_scale_global", "intermediate_scale_global")
+    ]
 
 
 @dataclass(frozen=True)
 class BackendConfig:
-    _variants: ClassVar[tuple[QuantVariant, ...]] = ()
+    _formats: ClassVar[tuple[Formats, ...]] = ()
+    _multiple: ClassVar[int] = 128  # Of H and I.
+    _may_swizzle: ClassVar[bool] = False  # The input's scales.
 
     @classmethod
     def supported(cls, arch: int) -> bool:
         """Whether moefuse runs it on a GPU of this compute capability, such as 90."""
-        return bool(cls._variants) and arch >= 80
+        return bool(cls._formats) and arch >= 80
 
     @classmethod
-    def _formats(cls, variant: QuantVariant) -> tuple[str, str]:
-        if variant not in cls._variants:
-            raise ValueError(f"variant is {variant!r}; {cls.__name__} takes {cls._variants}")
-        return FORMATS[variant]
+    def _chosen(cls, quant: QuantConfig | None, variant: QuantVariant | None = None) -> Formats:
+        """`quant` takes the place of the older `variant`."""
+        require_type("quant", quant, QuantConfig, optional=True)
+        if quant is not None:
+            check_options(quant, cls._may_swizzle)
+        elif variant is None:
+            if len(cls._formats) > 1:
+                raise TypeError(f"{cls.__name__} needs quant, or variant")
+            return cls._formats[0]
+        formats = formats_of(quant) if quant else VARIANTS.get(variant)  # type: ignore[arg-type]
+        if formats is None or formats not in cls._formats:
+            given = f"quant is {quant.pair}" if quant else f"variant is {variant!r}"
+            raise ValueError(f"{given}; {cls.__name__} takes {cls._formats}")
+        return formats
 
     @classmethod
-    def _quantize_input(cls, x: Tensor, variant: QuantVariant) -> tuple[Tensor, Tensor | None]:
-        ranked("x_bf16", typed("x_bf16", x, torch.bfloat16), "tokens", "hidden")
-        format = cls._formats(variant)[1]
-        if format == "bf16":
-            return x, None
-        multiplier = 1.0 if format == "nvfp4" else None
-        codes, scales = codes_and_scales(quantize_activations(x, format, tensor_scale=multiplier))
-        if format == "fp8_block":
-            return codes, scales.T  # Left as a view, which the layer reads without a copy.
-        return codes, scales.view(E4M3) if variant is QuantVariant.MXFP4 else scales
+    def _checked(cls, call: Call) -> tuple[Tensor, Tensor]:
+        """The two matrices, from the arguments of `prepare_weights`."""
+        w1, w2, activation = call["w1_bf16"], call["w2_bf16"], call["activation"]
+        hidden, intermediate = call["hidden_size"], call["intermediate_size"]
+        require_type("activation", activation, ActivationConfig, optional=True)
+        for name, weights in (("w1_bf16", w1), ("w2_bf16", w2)):
+            if ranked(name, weights, "experts", "rows", "columns").dtype != torch.bfloat16:
+                raise ValueError(f"{name} has dtype {weights.dtype}; expected BF16")
+        if hidden % cls._multiple or intermediate % cls._multiple:
+            raise ValueError(
+                f"hidden_size is {hidden} and intermediate_size is {intermediate}; "
+                f"both must be divisible by {cls._multiple}"
+            )
+        is_gated = w1.shape[1] != intermediate if activation is None else activation.is_gated
+        shaped("w1_bf16", w1, call["num_local_experts"], intermediate * (1 + is_gated), hidden)
+        shaped("w2_bf16", w2, call["num_local_experts"], hidden, intermediate)
+        device = call["device"] or w1.device
+        return w1.detach().to(device), w2.detach().to(device)
 
 
-class _Bf16Activations(BackendConfig):
+def quantize_input(x: Tensor, formats: Formats) -> tuple[Tensor, Tensor | None]:
+    ranked("x_bf16", typed("x_bf16", x, torch.bfloat16), "tokens", "hidden")
+    format = formats[1]
+    if format == "bf16":
+        return x, None
+    multiplier = 1.0 if format == "nvfp4" else None
+    codes, scales = codes_and_scales(quantize_activations(x, format, tensor_scale=multiplier))
+    if format == "fp8_block":
+        return codes, scales.T  # Left as a view, which the layer reads without a copy.
+    return codes, scales.view(E4M3) if formats[0] == "mxfp4" else scales
+
+
+class Bf16Input(BackendConfig):
     @classmethod
     def prepare_activations(cls, x_bf16: Tensor) -> tuple[Tensor, Tensor | None]:
         """BF16 input goes in as it is, with no scale."""
-        return cls._quantize_input(x_bf16, cls._variants[0])
+        return quantize_input(x_bf16, ("bf16", "bf16"))
 
 
-class TrtllmFp4Config(BackendConfig):
-    _variants = (QuantVariant.NVFP4, QuantVariant.MXFP4, QuantVariant.W4A16)
-
-    @classmethod
-    def prepare_weights(
-        cls,
-        w1_bf16: Tensor,
-        w2_bf16: Tensor,
-        *,
-        variant: QuantVariant = QuantVariant.NVFP4,
-        num_local_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        device: Device = None,
-        permute_cache: PermuteCache = None,
-    ) -> View:
-        """The view for "trtllm_fp4_routed". NVFP4's global scales are 1."""
-        format = cls._formats(variant)[0]
-        pair = _checked(w1_bf16, w2_bf16, num_local_experts, hidden_size, intermediate_size, device)
-        view = _trtllm_view(format, *pair)
-        for name in ("gemm1_weights_scale", "gemm2_weights_scale"):
-            view[name] = view[name].view(E4M3)
-        for name in (*SCALARS, "gemm1_alpha") if format == "nvfp4" else SCALARS:
-            view[name] = pair[0].new_ones(num_local_experts, dtype=torch.float32)
-        return view
-
-    @classmethod
-    def prepare_activations(
-        cls, x_bf16: Tensor, *, variant: QuantVariant = QuantVariant.NVFP4
-    ) -> tuple[Tensor, Tensor | None]:
-        """Codes and unswizzled scales, or for W4A16 the input and None."""
-        return cls._quantize_input(x_bf16, variant)
-
-
-class TrtllmFp8BlockConfig(BackendConfig):
-    _variants = (QuantVariant.DeepSeekFp8, QuantVariant.MxFp8)
-
-    @classmethod
-    def prepare_weights(
-        cls,
-        w1_bf16: Tensor,
-        w2_bf16: Tensor,
-        *,
-        variant: QuantVariant,
-        num_local_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        device: Device = None,
-    ) -> View:
-        """The view for "trtllm_fp8_block"."""
-        pair = _checked(w1_bf16, w2_bf16, num_local_experts, hidden_size, intermediate_size, device)
-        return _trtllm_view(cls._formats(variant)[0], *pair)
-
-    @classmethod
-    def prepare_activations(
-        cls, x_bf16: Tensor, *, variant: QuantVariant
-    ) -> tuple[Tensor, Tensor | None]:
-        """Codes, and scales [H / 128, T] for DeepSeekFp8 or [T, H / 32] for MxFp8."""
-        return cls._quantize_input(x_bf16, variant)
-
-
-class TrtllmFp8PerTensorConfig(BackendConfig):
-    _variants = (QuantVariant.FP8PerTensor,)
-
-    @classmethod
-    def prepare_weights(
-        cls,
-        w1_bf16: Tensor,
-        w2_bf16: Tensor,
-        *,
-        hidden_states_scale_global: Tensor | float,
-        intermediate_scale_global: Tensor | float,
-        num_local_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        device: Device = None,
-    ) -> View:
-        """The view for "trtllm_fp8_per_tensor". Weights of 2I rows are for Swiglu or Geglu."""
-        pair = _checked(w1_bf16, w2_bf16, num_local_experts, hidden_size, intermediate_size, device)
-        device = pair[0].device
-        x_global = _global_scale("hidden_states_scale_global", hidden_states_scale_global, device)
-        h_global = _global_scale("intermediate_scale_global", intermediate_scale_global, device)
-        view = _trtllm_view("fp8_tensor", *pair)
-        w1_global, w2_global = (1 / view.pop(f"gemm{gemm}_weights_scale") for gemm in (1, 2))
-        gate = x_global * w1_global
-        is_gated = w1_bf16.shape[1] != intermediate_size
-        return view | {
-            "output1_scales_gate_scalar": 1 / gate,
-            "output1_scales_scalar": h_global / (gate if is_gated else torch.ones_like(gate)),
-            "output2_scales_scalar": 1 / (h_global * w2_global),
-            "hidden_states_scale_global": x_global,
-            "intermediate_scale_global": h_global,
-        }
+class Fp8PerTensorInput(BackendConfig):
+    _formats = (("fp8_tensor", "fp8_tensor"),)
 
     @classmethod
     def prepare_activations(
@@ -240,7 +154,112 @@ class TrtllmFp8PerTensorConfig(BackendConfig):
         return quantize_activations(x_bf16, "fp8_tensor", tensor_scale=multiplier).data, None
 
 
-class _Bf16ActivationsTrtllm(_Bf16Activations):
+class TrtllmFp4Config(BackendConfig):
+    _formats = (("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("mxfp4", "bf16"))
+
+    @classmethod
+    def prepare_weights(
+        cls,
+        w1_bf16: Tensor,
+        w2_bf16: Tensor,
+        *,
+        variant: QuantVariant = QuantVariant.NVFP4,
+        quant: QuantConfig | None = None,
+        num_local_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: ActivationConfig | None = None,
+        device: Device = None,
+        permute_cache: PermuteCache = None,
+    ) -> View:
+        """The view for "trtllm_fp4_routed". NVFP4's global scales are 1."""
+        pair = cls._checked(locals())
+        view = _trtllm_view(format := cls._chosen(quant, variant)[0], *pair)
+        for name in ("gemm1_weights_scale", "gemm2_weights_scale"):
+            view[name] = view[name].view(E4M3)
+        for name in (*SCALARS, "gemm1_alpha") if format == "nvfp4" else SCALARS:
+            view[name] = _ones(pair[0])
+        return view | _constants_view(activation, _ones(pair[0]))
+
+    @classmethod
+    def prepare_activations(
+        cls,
+        x_bf16: Tensor,
+        *,
+        variant: QuantVariant = QuantVariant.NVFP4,
+        quant: QuantConfig | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Codes and unswizzled scales, or for W4A16 the input and None."""
+        return quantize_input(x_bf16, cls._chosen(quant, variant))
+
+
+class TrtllmFp8BlockConfig(BackendConfig):
+    _formats = (("fp8_block", "fp8_block"), ("mxfp8", "mxfp8"))
+
+    @classmethod
+    def prepare_weights(
+        cls,
+        w1_bf16: Tensor,
+        w2_bf16: Tensor,
+        *,
+        variant: QuantVariant | None = None,
+        quant: QuantConfig | None = None,
+        num_local_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: ActivationConfig | None = None,
+        device: Device = None,
+    ) -> View:
+        """The view for "trtllm_fp8_block"."""
+        pair = cls._checked(locals())
+        view = _trtllm_view(cls._chosen(quant, variant)[0], *pair)
+        return view | _constants_view(activation, _ones(pair[0]))
+
+    @classmethod
+    def prepare_activations(
+        cls,
+        x_bf16: Tensor,
+        *,
+        variant: QuantVariant | None = None,
+        quant: QuantConfig | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Codes, and scales [H / 128, T] for DeepSeekFp8 or [T, H / 32] for MxFp8."""
+        return quantize_input(x_bf16, cls._chosen(quant, variant))
+
+
+class TrtllmFp8PerTensorConfig(Fp8PerTensorInput):
+    @classmethod
+    def prepare_weights(
+        cls,
+        w1_bf16: Tensor,
+        w2_bf16: Tensor,
+        *,
+        hidden_states_scale_global: Tensor | float,
+        intermediate_scale_global: Tensor | float,
+        num_local_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: ActivationConfig | None = None,
+        device: Device = None,
+    ) -> View:
+        """The view for "trtllm_fp8_per_tensor". Weights of 2I rows are for Swiglu or Geglu."""
+        pair = cls._checked(locals())
+        x_global, h_global = global_scales(locals(), pair[0].device)
+        view = _trtllm_view("fp8_tensor", *pair)
+        w1_global, w2_global = (1 / view.pop(f"gemm{gemm}_weights_scale") for gemm in (1, 2))
+        gate = x_global * w1_global
+        is_gated = w1_bf16.shape[1] != intermediate_size
+        return view | {
+            "output1_scales_gate_scalar": 1 / gate,
+            "output1_scales_scalar": h_global / (gate if is_gated else torch.ones_like(gate)),
+            "output2_scales_scalar": 1 / (h_global * w2_global),
+            "hidden_states_scale_global": x_global,
+            "intermediate_scale_global": h_global,
+            **_constants_view(activation, 1 / gate),
+        }
+
+
+class _Bf16InputTrtllm(Bf16Input):
     @classmethod
     def prepare_weights(
         cls,
@@ -250,53 +269,23 @@ class _Bf16ActivationsTrtllm(_Bf16Activations):
         num_local_experts: int,
         hidden_size: int,
         intermediate_size: int,
+        activation: ActivationConfig | None = None,
         device: Device = None,
         permute_cache: PermuteCache = None,
     ) -> View:
         """Rows interleaved, shuffled and in BlockMajorK, with any scales in tiles of 128 by 4."""
-        format = FORMATS[cls._variants[0]][0]
-        sizes = (num_local_experts, hidden_size, intermediate_size)
-        multiple = 256 if format == "mxint4" else 128
-        return _trtllm_view(format, *_checked(w1_bf16, w2_bf16, *sizes, device, multiple))
+        pair = cls._checked(locals())
+        return _trtllm_view(cls._formats[0][0], *pair) | _constants_view(activation, _ones(pair[0]))
 
 
-class TrtllmBf16Config(_Bf16ActivationsTrtllm):
-    _variants = (QuantVariant.BF16,)
+class TrtllmBf16Config(_Bf16InputTrtllm):
+    _formats = (("bf16", "bf16"),)
+    _multiple = 64
 
 
-class TrtllmMxInt4Config(_Bf16ActivationsTrtllm):
-    _variants = (QuantVariant.MxInt4,)
-
-
-class _Cutlass(_Bf16Activations):
-    @classmethod
-    def prepare_weights(
-        cls,
-        w1_bf16: Tensor,
-        w2_bf16: Tensor,
-        *,
-        num_local_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        device: Device = None,
-    ) -> View:
-        """Plain rows. W4A16 is MXFP4 with ties toward zero, and its scales are folded."""
-        pair = _checked(w1_bf16, w2_bf16, num_local_experts, hidden_size, intermediate_size, device)
-        view = {}
-        for name, weights in zip(("fc1_expert", "fc2_expert"), pair, strict=True):
-            if QuantVariant.W4A16 in cls._variants:
-                weights, scales = quantize_mxfp4_ties_to_zero(weights)
-                view[f"{name}_scales"] = interleave_moe_scales_for_sm90_mixed_gemm(scales)
-            view[f"{name}_weights"] = weights.contiguous()
-        return view
-
-
-class CutlassBf16Config(_Cutlass):
-    _variants = (QuantVariant.BF16,)
-
-
-class CutlassW4A16Config(_Cutlass):
-    _variants = (QuantVariant.W4A16,)
+class TrtllmMxInt4Config(_Bf16InputTrtllm):
+    _formats = (("mxint4", "bf16"),)
+    _multiple = 256
 
 
 class _NeverRuns(BackendConfig):

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moefuse.compat._checks import member, typed
+from moefuse.compat.flashinfer.fused_moe._activations import ActivationConfig, SwiGLU
 from moefuse.compat.flashinfer.fused_moe._backends import (
     BackendConfig,
     CuteDslConfig,
-    CutlassBf16Config,
-    CutlassW4A16Config,
-    QuantVariant,
     TrtllmBf16Config,
     TrtllmFp4Config,
     TrtllmFp8BlockConfig,
@@ -21,9 +19,13 @@ from moefuse.compat.flashinfer.fused_moe._backends import (
     TrtllmMxInt4Config,
     View,
 )
-from moefuse.compat.flashinfer.fused_moe._constants import activation_type_of
+from moefuse.compat.flashinfer.fused_moe._cutlass_backends import (
+    CutlassBf16Config,
+    CutlassW4A16Config,
+)
+from moefuse.compat.flashinfer.fused_moe._quant import QuantConfig
 from moefuse.compat.flashinfer.fused_moe._routing import check_shared_experts
-from moefuse.compat.flashinfer.tllm_enums import ActivationType, RoutingInputMode, RoutingMethodType
+from moefuse.compat.flashinfer.tllm_enums import RoutingInputMode, RoutingMethodType
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,6 @@ class RoutingConfig:
 
 
 @dataclass(frozen=True)
-class QuantConfig:
-    variant: QuantVariant = QuantVariant.BF16
-    swizzled_scale_factors: bool | None = None
-    per_token_scale: bool | None = None
-
-
-@dataclass(frozen=True)
 class ExpertConfig:
     """`local_num_experts` leaves out the shared experts, and None means all the routed ones."""
 
@@ -51,26 +46,6 @@ class ExpertConfig:
     local_expert_offset: int = 0
     local_num_experts: int | None = None
     num_fused_shared_experts: int = 0
-
-
-@dataclass(frozen=True)
-class ActivationConfig:
-    type: ActivationType = ActivationType.Swiglu
-
-    swiglu: ClassVar["ActivationConfig"]
-    geglu: ClassVar["ActivationConfig"]
-    relu2: ClassVar["ActivationConfig"]
-    identity: ClassVar["ActivationConfig"]
-
-    @property
-    def is_gated(self) -> bool:
-        return activation_type_of(self.type).is_gated
-
-
-ActivationConfig.swiglu = ActivationConfig(ActivationType.Swiglu)
-ActivationConfig.geglu = ActivationConfig(ActivationType.Geglu)
-ActivationConfig.relu2 = ActivationConfig(ActivationType.Relu2)
-ActivationConfig.identity = ActivationConfig(ActivationType.Identity)
 
 
 @dataclass(frozen=True)
@@ -103,7 +78,7 @@ class BackendOptions:
         return [each for each in self if each.supported(arch)]
 
 
-_DEFAULT_BACKENDS = BackendOptions(
+DEFAULT_BACKENDS = BackendOptions(
     (
         TrtllmFp4Config(),
         TrtllmFp8BlockConfig(),
@@ -129,8 +104,8 @@ class MoEConfig:
     routing: RoutingConfig
     quant: QuantConfig
     experts: ExpertConfig
-    activation: ActivationConfig = field(default_factory=ActivationConfig)
-    backend: BackendOptions = _DEFAULT_BACKENDS
+    activation: ActivationConfig = field(default_factory=SwiGLU)
+    backend: BackendOptions = DEFAULT_BACKENDS
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
     finalize: MoEFinalizeConfig = field(default_factory=MoEFinalizeConfig)
 
@@ -159,6 +134,8 @@ class MoEActivationPack:
     routing_input_mode: RoutingInputMode = RoutingInputMode.PackedPrecomputed
     routing_logits: Tensor | None = None
     routing_bias: Tensor | None = None
+    output: Tensor | None = None
+    zero_rows_without_local_expert: bool = True  # They are zero either way.
 
     def __post_init__(self) -> None:
         check_pack(self)
@@ -166,6 +143,9 @@ class MoEActivationPack:
     @property
     def num_tokens(self) -> int:
         return len(self.hidden_states_q)
+
+
+PACK_FIELDS = frozenset(each.name for each in fields(MoEActivationPack))
 
 
 def check_pack(pack: MoEActivationPack) -> RoutingInputMode:

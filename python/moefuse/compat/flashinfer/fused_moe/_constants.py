@@ -20,13 +20,15 @@ _NAMES = {
     ActivationType.GegluTanh: "geglu_tanh",
     ActivationType.Identity: "identity",
     ActivationType.Situ: "situ",
+    ActivationType.ClampedRelu2: "clamped_relu2",
+    ActivationType.PowLU: "powlu",
 }
 
 
 def activation_type_of(value: Any) -> ActivationType:
     kind = member("activation_type", value, ActivationType)
     if kind is ActivationType.InvalidType:
-        raise ValueError("activation_type is InvalidType (11); expected 0 to 10")
+        raise ValueError("activation_type is InvalidType (11); expected 0 to 10, 12 or 13")
     return kind
 
 
@@ -34,7 +36,8 @@ def activation_arguments(
     kind: ActivationType, alpha: Any = None, beta: Any = None, limit: Any = None
 ) -> dict[str, Any]:
     # Prepared NVFP4 weights come with an alpha of 1, whatever the activation.
-    if alpha is not None and bool((torch.as_tensor(alpha) == 1).all()):
+    is_usual = kind is not ActivationType.PowLU
+    if is_usual and alpha is not None and bool((torch.as_tensor(alpha) == 1).all()):
         alpha = None
     return {
         "activation": Activation(_NAMES[kind], alpha, beta, limit),

@@ -1,15 +1,14 @@
-"""cutlass_fused_moe and the size of its workspace."""
+"""cutlass_fused_moe."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse._arguments import as_int, require_type
-from moefuse._layer import MoE
+from moefuse._arguments import as_int, dense, require_type
 from moefuse._quantized import QuantizedTensor
-from moefuse._quantizers import quantize
 from moefuse.compat._checks import (
     E2M1_DTYPES,
     E4M3,
@@ -18,23 +17,45 @@ from moefuse.compat._checks import (
     as_bytes,
     ranked,
     refuse,
+    refuse_given,
     reshaped,
     typed,
 )
 from moefuse.compat._copies import copy_of
 from moefuse.compat._inputs import block_scaled_input
+from moefuse.compat._jobs import Call, Job
+from moefuse.compat._shortcuts import Names, perform
 from moefuse.compat.flashinfer._layouts import unswizzle
 from moefuse.compat.flashinfer.autotuner import _before_call
 from moefuse.compat.flashinfer.fused_moe._constants import activation_type_of
-from moefuse.compat.flashinfer.fused_moe._cutlass_weights import ROLES, Options, convert
+from moefuse.compat.flashinfer.fused_moe._cutlass_weights import (
+    CONSTANTS,
+    ROLES,
+    Options,
+    constant_names,
+    convert,
+)
 from moefuse.compat.flashinfer.fused_moe._routing import given_routes
-from moefuse.compat.flashinfer.tllm_enums import ActivationType
+from moefuse.compat.flashinfer.tllm_enums import (
+    DEFAULT_SITU_BETA,
+    DEFAULT_SITU_LINEAR_BETA,
+    ActivationType,
+)
+
+_NAMES = Names("input", "fc1_expert_weights", "quant_scales")
+_MODE_FLAGS = (
+    "use_deepseek_fp8_block_scale",
+    "use_w4_group_scaling",
+    "use_mxfp8_act_scaling",
+    "use_packed_weights",
+)
+_REFUSED_FLAGS = ("enable_alltoall", "min_latency_mode", "use_wfp4afp8_humming", "cluster_rank")
+_SITU_DEFAULTS = (DEFAULT_SITU_BETA, DEFAULT_SITU_LINEAR_BETA, None)
 
 
-def _mode(
-    weight_dtype: torch.dtype, block_scale: bool, w4_groups: bool, mx: bool, packed: bool
-) -> tuple[str, str, str]:
+def mode_of(weight_dtype: torch.dtype, call: Call) -> tuple[str, str, str]:
     """The key of ROLES, the weights' format and the activations'."""
+    block_scale, w4_groups, mx, packed = (call[name] for name in _MODE_FLAGS)
     if block_scale + w4_groups + mx > 1 or (packed and not w4_groups):
         raise ValueError(
             "use_deepseek_fp8_block_scale, use_w4_group_scaling and use_mxfp8_act_scaling exclude "
@@ -50,7 +71,7 @@ def _mode(
     return format, format, format
 
 
-def _check_rank(kind: str, size: int, rank: int) -> None:
+def check_rank(kind: str, size: int, rank: int) -> None:
     if not 0 <= as_int(f"{kind}_rank", rank) < as_int(f"{kind}_size", size):
         raise ValueError(
             f"{kind}_rank is {rank}; it must be from 0 to {kind}_size - 1 = {size - 1}"
@@ -58,17 +79,25 @@ def _check_rank(kind: str, size: int, rank: int) -> None:
 
 
 def _input(
-    x: Tensor, scales: Tensor | None, swizzled: bool, act_format: str, one: Tensor
+    x: Tensor, scales: Tensor | None, act_format: str, one: Tensor
 ) -> Tensor | QuantizedTensor:
     if x.dtype in HALVES or act_format == "fp8_tensor":
         if scales is not None:
             raise ValueError(f"input_sf is given, but this {x.dtype} input has no block scales")
         return x if x.dtype in HALVES else QuantizedTensor(act_format, x, tensor_scale=one)
-    if swizzled:
-        blocks = x.shape[1] // (8 if act_format == "nvfp4" else 32)
-        scales = as_bytes(typed("input_sf", scales, *SCALE_BYTES))
-        scales = unswizzle("input_sf", scales, len(x), blocks)
     return block_scaled_input(act_format, x, "input_sf", scales, one)
+
+
+def _multiplied(x: Tensor, multipliers: Tensor) -> Tensor:
+    product = x * (multipliers if multipliers.ndim == 1 else multipliers.flatten())
+    return dense(product if product.dtype == x.dtype else product.to(x.dtype))
+
+
+def _unswizzler(tokens: int, blocks: int) -> Callable[[Tensor], Tensor]:
+    """Gives the plain scales' bytes. Up to 32 tokens lie in one band, which one copy gathers."""
+    if tokens <= 32 and blocks % 4 == 0:
+        return partial(torch.as_strided_copy, size=(tokens, blocks // 4, 4), stride=(16, 512, 1))
+    return lambda scales: unswizzle("input_sf", as_bytes(scales), tokens, blocks).contiguous()
 
 
 def cutlass_fused_moe(
@@ -103,44 +132,59 @@ def cutlass_fused_moe(
     enable_pdl: bool | None = None,
     activation_type: int = ActivationType.Swiglu,
     swizzled_input_sf: bool = True,
-    use_fused_finalize: bool = True,
+    use_fused_finalize: bool | None = True,
     profile_ids: Sequence[int] | None = None,
     workspace_buffer: Tensor | None = None,
     *,
     situ_beta: Tensor | float | None = None,
     situ_linear_beta: Tensor | float | None = None,
+    clamped_relu2_limit: Tensor | float | None = None,
+    backend: str = "cutlass",
+    nvfp4_4over6: object = None,
 ) -> list[Tensor]:
     """Experts in plain rows, up before gate, on global ids. The caller sums across ranks."""
-    refuse(
-        enable_alltoall=enable_alltoall,
-        min_latency_mode=min_latency_mode,
-        use_wfp4afp8_humming=use_wfp4afp8_humming,
-        cluster_size=cluster_size != 1,
-        cluster_rank=cluster_rank,
-        profile_ids=profile_ids is not None,
-    )
-    _check_rank("tp", tp_size, tp_rank)
-    _check_rank("ep", ep_size, ep_rank)
-    if output_dtype not in HALVES:
-        raise TypeError(f"output_dtype is {output_dtype}; expected bfloat16 or float16")
-    require_type("fc1_expert_weights", fc1_expert_weights, Tensor)
-    flags = (use_deepseek_fp8_block_scale, use_w4_group_scaling, use_mxfp8_act_scaling)
-    mode, format, act_format = _mode(fc1_expert_weights.dtype, *flags, use_packed_weights)
-    codes = {"nvfp4": E2M1_DTYPES, "fp8_tensor": (E4M3,), "mxfp8": (E4M3,)}.get(act_format, ())
-    ranked("input", typed("input", input, *HALVES, *codes), "tokens", "hidden")
-    top_k = ranked("token_selected_experts", token_selected_experts, "tokens", "top_k").shape[1]
-    names = ("token_selected_experts", "token_final_scales")
-    routes = given_routes(names, token_selected_experts, token_final_scales, len(input), top_k)
+    return [perform(translate, locals(), _NAMES)]
 
-    weights = {"fc1_expert_weights": fc1_expert_weights, "fc2_expert_weights": fc2_expert_weights}
-    constants = {
-        "fc1_expert_biases": fc1_expert_biases,
-        "fc2_expert_biases": fc2_expert_biases if tp_rank == 0 else None,  # The ranks' sum has one.
-        "swiglu_alpha": swiglu_alpha,
-        "swiglu_beta": swiglu_beta,
-        "swiglu_limit": swiglu_limit,
-    }
-    scales = list(quant_scales or ())
+
+def _activation(call: Call) -> tuple[ActivationType, dict[str, Tensor], tuple[float | None, ...]]:
+    """Its type, the constants that are tensors, and those that are numbers."""
+    kind = activation_type_of(call["activation_type"])
+    names = constant_names(kind)
+    for name in CONSTANTS:
+        if call[name] is not None and name not in names:
+            raise ValueError(f"{name} is given, but activation_type is {kind.name}")
+    tensors = {name: call[name] for name in names if isinstance(call[name], Tensor)}
+    defaults = _SITU_DEFAULTS if kind is ActivationType.Situ else (None, None, None)
+    numbers = (
+        default if call[name] is None or name in tensors else float(call[name])
+        for name, default in zip(names, defaults, strict=True)
+    )
+    return kind, tensors, tuple(numbers)
+
+
+def translate(call: Call) -> Job | Tensor:
+    """Takes every parameter of cutlass_fused_moe."""
+    refuse(**{name: call[name] for name in _REFUSED_FLAGS})
+    refuse(cluster_size=call["cluster_size"] != 1, backend=call["backend"] != "cutlass")
+    refuse_given(call, "profile_ids", "nvfp4_4over6")
+    for each in ("tp", "ep"):
+        check_rank(each, call[f"{each}_size"], call[f"{each}_rank"])
+    if (dtype := call["output_dtype"]) not in HALVES:
+        raise TypeError(f"output_dtype is {dtype}; expected bfloat16 or float16")
+    weights = {name: call[name] for name in ("fc1_expert_weights", "fc2_expert_weights")}
+    require_type("fc1_expert_weights", w1 := call["fc1_expert_weights"], Tensor)
+    mode, format, act_format = mode_of(w1.dtype, call)
+    codes = {"nvfp4": E2M1_DTYPES, "fp8_tensor": (E4M3,), "mxfp8": (E4M3,)}.get(act_format, ())
+    given = ranked("input", typed("input", call["input"], *HALVES, *codes), "tokens", "hidden")
+    names = ("token_selected_experts", "token_final_scales")
+    top_k = ranked(names[0], call[names[0]], "tokens", "top_k").shape[1]
+    routes = given_routes(names, call[names[0]], call[names[1]], len(given), top_k)
+
+    kind, constants, numbers = _activation(call)
+    constants["fc1_expert_biases"] = call["fc1_expert_biases"]
+    if call["tp_rank"] == 0:  # The ranks' sum has one.
+        constants["fc2_expert_biases"] = call["fc2_expert_biases"]
+    scales = list(call["quant_scales"] or ())
     if len(scales) != len(ROLES[mode]):
         raise ValueError(
             f"quant_scales has {len(scales)} entries; {format} weights with {act_format} "
@@ -148,73 +192,32 @@ def cutlass_fused_moe(
         )
     for index, (role, scale) in enumerate(zip(ROLES[mode], scales, strict=True)):
         require_type(name := f"quant_scales[{index}]", scale, Tensor)
-        if role.startswith("blocks"):
-            weights[name] = scale
-        else:
-            constants[name] = scale
+        (weights if role.startswith("blocks") else constants)[name] = scale
 
-    kind = activation_type_of(activation_type)
-    situ = {"situ_beta": situ_beta, "situ_linear_beta": situ_linear_beta}
-    others = {"swiglu_alpha": swiglu_alpha, "swiglu_beta": swiglu_beta}
-    for name, value in (others if kind is ActivationType.Situ else situ).items():
-        if value is not None:
-            raise ValueError(f"{name} is given, but activation_type is {kind.name}")
-    constants |= {name: value for name, value in situ.items() if isinstance(value, Tensor)}
-    alpha, beta = (
-        default if value is None or isinstance(value, Tensor) else float(value)
-        for value, default in zip(situ.values(), (4.0, 25.0), strict=True)
+    is_quantized = given.dtype not in HALVES
+    ranks = (call["ep_size"], call["ep_rank"])
+    copy = copy_of(
+        convert,
+        Options(mode, format, act_format, kind, is_quantized, *ranks, numbers),
+        weights,
+        constants,
     )
-
-    is_quantized = input.dtype not in HALVES
-    options = Options(mode, format, act_format, kind, is_quantized, ep_size, ep_rank, (alpha, beta))
-    copy = copy_of(convert, options, weights, constants)
+    remake: Any = None
+    x_scales = call["input_sf"]
     if mode == "int4":
-        input = (input * reshaped("quant_scales[2]", scales[2], input.shape[1])).to(input.dtype)
-    x = _input(input, input_sf, swizzled_input_sf, act_format, copy.one)
-    _before_call(copy.layer, len(input), top_k, tune_max_num_tokens)
-    return [copy.run(x, routes, output_dtype, output, workspace_buffer)]
-
-
-def cutlass_fused_moe_workspace_size(
-    max_num_tokens: int,
-    hidden_size: int,
-    intermediate_size: int,
-    num_experts_total: int,
-    top_k: int,
-    *,
-    x_dtype: torch.dtype,
-    weight_dtype: torch.dtype,
-    output_dtype: torch.dtype = torch.bfloat16,
-    activation_type: int = ActivationType.Swiglu,
-    tp_size: int = 1,
-    tp_rank: int = 0,
-    ep_size: int = 1,
-    ep_rank: int = 0,
-    min_latency_mode: bool = False,
-    use_deepseek_fp8_block_scale: bool = False,
-    use_w4_group_scaling: bool = False,
-    use_mxfp8_act_scaling: bool = False,
-    use_fused_finalize: bool = True,
-    use_packed_weights: bool = False,
-    use_wfp4afp8_humming: bool = False,
-    device: torch.device | str | None = None,
-) -> int:
-    """The bytes of a `workspace_buffer` for such calls on `device`, by default the GPU if any."""
-    refuse(min_latency_mode=min_latency_mode, use_wfp4afp8_humming=use_wfp4afp8_humming)
-    _check_rank("ep", ep_size, ep_rank)
-    flags = (use_deepseek_fp8_block_scale, use_w4_group_scaling, use_mxfp8_act_scaling)
-    _, format, act_format = _mode(weight_dtype, *flags, use_packed_weights)
-    halves = 2 if activation_type_of(activation_type).is_gated else 1
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-
-    def size(experts: int, hidden: int, intermediate: int) -> int:
-        shapes = (experts, halves * intermediate, hidden), (experts, hidden, intermediate)
-        w1, w2 = (torch.zeros(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
-        pair: list[Any] = [w if format == "bf16" else quantize(w, format) for w in (w1, w2)]
-        activation = "swiglu" if halves == 2 else "relu"
-        layer = MoE(*pair, activation=activation, act_format=act_format, x_scale=1, h_scale=1)
-        return layer.workspace_size(max_num_tokens, top_k)
-
-    # A workspace holds rows and per-expert counts. Two small layers bound one kind each, where a
-    # layer of the real size would need as much memory as the weights.
-    return size(1, hidden_size, intermediate_size) + size(num_experts_total // ep_size, 128, 128)
+        reshaped("quant_scales[2]", scales[2], given.shape[1])
+        remake = (_multiplied, (given, scales[2]))
+        given = _multiplied(given, scales[2])
+    elif is_quantized and act_format != "fp8_tensor" and call["swizzled_input_sf"]:
+        blocks = given.shape[1] // (8 if act_format == "nvfp4" else 32)
+        x_scales = as_bytes(typed("input_sf", x_scales, *SCALE_BYTES))
+        if x_scales.is_contiguous():
+            remake = (_unswizzler(len(given), blocks), (call["input_sf"],))
+        x_scales = unswizzle("input_sf", x_scales, len(given), blocks)
+    x = _input(given, x_scales, act_format, copy.one)
+    _before_call(copy, len(given), top_k, call["tune_max_num_tokens"])
+    job = Job(copy, x, routes, dtype, call["output"], call["workspace_buffer"], remake)
+    if format == "bf16" and given.shape[1] == w1.shape[2] < copy.layer.hidden_size:
+        padded = torch.nn.functional.pad(given, (0, copy.layer.hidden_size - given.shape[1]))
+        return job._replace(x=padded).run(given.shape[1])
+    return job

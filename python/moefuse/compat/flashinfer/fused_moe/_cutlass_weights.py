@@ -7,7 +7,7 @@ import torch
 from moefuse._quantized import QuantizedTensor
 from moefuse.compat._checks import E4M3, HALVES, as_bytes, ranked, reshaped, shaped, typed
 from moefuse.compat._copies import Tensors
-from moefuse.compat.flashinfer._layouts import unfold, unswizzle
+from moefuse.compat.flashinfer._layouts import TWO_BYTES, unfold, unswizzle
 from moefuse.compat.flashinfer.fused_moe._constants import (
     activation_arguments,
     per_expert,
@@ -28,8 +28,18 @@ ROLES = {
     "mxfp4": ("blocks1", "blocks2"),
     "int4": ("blocks1", "blocks2", "input1", "input2", "zeros1", "zeros2", "sum1", "sum2"),
 }
-SWIGLU_CONSTANTS = ("swiglu_alpha", "swiglu_beta", "swiglu_limit")
-SITU_CONSTANTS = ("situ_beta", "situ_linear_beta")
+_STEP = 16  # Of a native layer's sizes.
+_SWIGLU = ("swiglu_alpha", "swiglu_beta", "swiglu_limit")
+_OWN_CONSTANTS = {
+    ActivationType.Situ: ("situ_beta", "situ_linear_beta", "swiglu_limit"),
+    ActivationType.ClampedRelu2: ("swiglu_alpha", "swiglu_beta", "clamped_relu2_limit"),
+}
+CONSTANTS = (*_SWIGLU, "situ_beta", "situ_linear_beta", "clamped_relu2_limit")
+
+
+def constant_names(kind: ActivationType) -> tuple[str, ...]:
+    """The parameters that give its alpha, beta and limit."""
+    return _OWN_CONSTANTS.get(kind, _SWIGLU)
 
 
 class Options(NamedTuple):
@@ -40,7 +50,7 @@ class Options(NamedTuple):
     input_is_quantized: bool
     ep_size: int
     ep_rank: int
-    situ: tuple[float, float]  # Where no tensor gives them.
+    constants: tuple[float | None, ...]  # Alpha, beta and limit, where no tensor gives them.
 
 
 def _codes(name: str, stored: torch.Tensor, format: str) -> torch.Tensor:
@@ -59,7 +69,7 @@ def _block_scales(
     if mode == "fp8_block":
         return reshaped(name, stored, experts, -(-rows // 128), -(-columns // 128))
     if mode == "int4":
-        return unfold(name, typed(name, stored, *HALVES).view(torch.bfloat16), shape, 128)
+        return unfold(name, typed(name, stored, *TWO_BYTES).view(torch.bfloat16), shape, 128)
     if mode == "mxfp4":
         return unfold(name, as_bytes(stored), shape, 32)
     if mode == "nvfp4":
@@ -68,15 +78,17 @@ def _block_scales(
 
 
 def _activation(options: Options, tensors: Tensors, experts: int) -> dict[str, Any]:
-    given = {
-        name: per_expert(name, tensors[name], experts)
-        for name in (*SWIGLU_CONSTANTS, *SITU_CONSTANTS)
-        if name in tensors
-    }
-    constants: list[Any] = [given.get(name) for name in SWIGLU_CONSTANTS]
-    if options.activation is ActivationType.Situ:
-        constants[:2] = map(given.get, SITU_CONSTANTS, options.situ)
+    constants = (
+        per_expert(name, tensors[name], experts) if name in tensors else number
+        for name, number in zip(constant_names(options.activation), options.constants, strict=True)
+    )
     return activation_arguments(options.activation, *constants)
+
+
+def _padded(matrix: torch.Tensor, height: int, columns: int) -> torch.Tensor:
+    """With zeros after each run of `height` rows, and `columns` of them after each row."""
+    runs = matrix.unflatten(1, (-1, height))
+    return torch.nn.functional.pad(runs, (0, columns, 0, -height % _STEP)).flatten(1, 2)
 
 
 def _fold_into_up(arguments: dict[str, Any], name: str, multipliers: torch.Tensor) -> None:
@@ -116,6 +128,13 @@ def convert(options: Options, tensors: Tensors) -> dict[str, Any]:
         "num_experts": experts * options.ep_size,
         "expert_offset": experts * options.ep_rank,
     }
+    if format == "bf16" and (hidden % _STEP or intermediate % _STEP):
+        sizes = ((intermediate, hidden), (hidden, intermediate))
+        for gemm, (height, width) in enumerate(sizes):
+            codes[gemm] = _padded(codes[gemm], height, -width % _STEP)
+            if (bias := arguments[name := f"w{gemm + 1}_bias"]) is not None:
+                shaped(f"fc{gemm + 1}_expert_biases", bias, experts, hidden if gemm else rows)
+                arguments[name] = _padded(bias[..., None], height, 0)[..., 0]
     shapes = (experts, rows, hidden), (experts, hidden, intermediate)
     for gemm, data, shape, static in zip("12", codes, shapes, ("x_scale", "h_scale"), strict=True):
         scales = multiplier = None

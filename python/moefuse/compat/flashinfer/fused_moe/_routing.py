@@ -7,6 +7,7 @@ import torch
 
 from moefuse._router import Router, Routes
 from moefuse.compat._checks import member, ranked, shaped, typed
+from moefuse.compat._jobs import Logits
 from moefuse.compat.flashinfer.tllm_enums import RoutingMethodType as Method
 
 _NAMES = {
@@ -20,7 +21,15 @@ _NAMES = {
     Method.MiniMax2: "minimax2",
     Method.Sigmoid: "sigmoid",
     Method.TopKSigmoid: "topk_sigmoid",
+    Method.LogitBiasSigmoidRenorm: "logit_bias_sigmoid_renorm",
+    Method.LogitBiasSigmoid: "logit_bias_sigmoid",
 }
+_BIASED = (
+    Method.DeepSeekV3,
+    Method.MiniMax2,
+    Method.LogitBiasSigmoidRenorm,
+    Method.LogitBiasSigmoid,
+)
 
 
 def _router(call: Mapping[str, Any]) -> Router:
@@ -29,7 +38,7 @@ def _router(call: Mapping[str, Any]) -> Router:
     if method is Method.Unspecified:
         raise ValueError("routing_method_type is Unspecified; routing from logits needs a method")
     options: dict[str, Any] = {}
-    if method in (Method.DeepSeekV3, Method.MiniMax2):
+    if method in _BIASED:
         options = {"bias": call["routing_bias"], "scale": call["routed_scaling_factor"]}
     if method is Method.DeepSeekV3 and (call["n_group"] or 0) > 1:
         options |= {"n_group": call["n_group"], "topk_group": call["topk_group"]}
@@ -44,12 +53,12 @@ def given_routes(names: tuple[str, str], ids: Any, weights: Any, *shape: int) ->
     return Routes(ids, weights)
 
 
-def routes_of(call: Mapping[str, Any], tokens: int) -> Routes:
+def routing_of(call: Mapping[str, Any], tokens: int) -> Routes | Logits:
     """From the arguments of a trtllm function. The bias is read by each call, never copied."""
-    shape = (tokens, call["top_k"])
+    shape = (tokens, call["top_k"] + (call.get("num_fused_shared_experts") or 0))
     if "routing_logits" in call:
         logits = shaped("routing_logits", call["routing_logits"], tokens, call["num_experts"])
-        return _router(call)(logits)
+        return _router(call), logits
     given = call["topk_ids"]
     if isinstance(given, tuple | list) and len(given) == 2:
         return given_routes(("topk_ids", "topk_weights"), given[0], given[1], *shape)

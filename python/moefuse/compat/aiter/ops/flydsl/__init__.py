@@ -1,0 +1,1 @@
+"""Holds `moe_common`, at the path that it has in AITER."""

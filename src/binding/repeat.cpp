@@ -1,0 +1,95 @@
+// A call that is kept, and run again on other tensors of the same sizes. It spares Python the
+// views, lists and allocations that describe a call with quantised x or a router of its own.
+#include <optional>
+
+#include "backend/memory.h"
+#include "binding/layer.h"
+#include "binding/quantize.h"
+#include "binding/router.h"
+#include "formats/host_device.h"
+#include "layer/checks.h"
+
+namespace moefuse::binding {
+namespace {
+
+// Only the views' shapes and dtypes count: their addresses are stale.
+struct KeptCall {
+  std::shared_ptr<MoE> layer;
+  Call call;
+  std::optional<Router> router;
+  TensorView logits;
+};
+
+// Takes the tensor's bytes as they lie, whatever dtype and shape it gives them.
+void point_at(TensorView& view, ffi::AnyView argument, std::string_view name) {
+  if (!view.present()) return;
+  const DLTensor* tensor = argument.cast<DLTensor*>();
+  if (ffi::GetDataSize(*tensor) != byte_count(view)) {
+    throw ValueError(message(name, " must have ", byte_count(view), " bytes, as in the kept call"));
+  }
+  view.data = static_cast<std::byte*>(tensor->data) + tensor->byte_offset;
+}
+
+// With a router, `ids` and `weights` are examples of what it writes.
+ffi::ObjectRef keep_call(Handle layer, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
+                         ffi::AnyView ids, ffi::AnyView weights, ffi::AnyView router,
+                         ffi::AnyView logits) {
+  const auto kept = std::make_shared<KeptCall>(from_handle<MoE>(layer));
+  kept->call = {.x = to_quantized(x, "x"),
+                .routes = {to_view(ids, "ids"), to_view(weights, "weights")},
+                .out = to_view(out, "out"),
+                .workspace = to_view(workspace, "workspace")};
+  if (router != nullptr) kept->router = to_router(router.cast<ffi::Array<ffi::Any>>());
+  kept->logits = to_view(logits, "logits");
+  return make_handle(kept);
+}
+
+// The caller vouches that each tensor is dense and on the layer's device.
+void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
+                 ffi::AnyView scale, ffi::AnyView tensor_scale, ffi::AnyView ids,
+                 ffi::AnyView weights, ffi::AnyView logits, ffi::AnyView bias) {
+  KeptCall kept = *from_handle<KeptCall>(handle);
+  Call& call = kept.call;
+  const Device device = kept.layer->info().device;
+  call.stream = current_stream(device);
+  point_at(call.out, out, "out");
+  point_at(call.workspace, workspace, "workspace");
+  point_at(call.x.data, x, "x");
+  point_at(call.x.scale, scale, "x.scale");
+  point_at(call.x.tensor_scale, tensor_scale, "x.tensor_scale");
+
+  // One allocation serves the routes and the workspace.
+  const TensorView& slots = call.routes.ids;
+  const std::size_t half = kept.router ? round_up(byte_count(slots), kAlignment) : 0;
+  const std::size_t rest =
+      call.workspace.present() ? 0 : kept.layer->workspace_size(slots.shape[0], slots.shape[1]);
+  ffi::Tensor scratch;
+  std::byte* memory = nullptr;
+  if (half + rest > 0) {
+    scratch = torch_bytes(2 * half + rest, device);
+    memory = static_cast<std::byte*>(scratch.data_ptr());
+  }
+  if (rest > 0) {
+    call.workspace = to_view(scratch, "workspace");
+    call.workspace.data = memory + 2 * half;
+    call.workspace.shape[0] = static_cast<std::int64_t>(rest);
+  }
+  if (kept.router) {
+    call.routes.ids.data = memory;
+    call.routes.weights.data = memory + half;
+    point_at(kept.logits, logits, "logits");
+    point_at(kept.router->bias, bias, "bias");
+    route(*kept.router, kept.logits, call.routes, call.stream);
+  } else {
+    point_at(call.routes.ids, ids, "ids");
+    point_at(call.routes.weights, weights, "weights");
+  }
+  kept.layer->run(call);
+}
+
+}  // namespace
+
+MOEFUSE_EXPORT(keep_call)
+MOEFUSE_EXPORT(repeat_call)
+
+}  // namespace moefuse::binding
