@@ -108,6 +108,16 @@ def test_whatever_else_differs_is_translated(device, translations):
     assert call_trtllm("bf16", call, hidden_states=x.clone().requires_grad_()).requires_grad
 
 
+def test_torch_compile_leaves_the_call_out_of_its_graphs(device, translations):
+    program = Program("TrtllmFp4", device)
+    layer = moe.MoELayer(program.config)
+    compiled = torch.compile(lambda pack: -layer(pack, program.weights), backend="eager")
+    for seed in (1, 2):
+        pack, expected = program.inputs(seed)
+        expected.check(-compiled(pack))
+    assert len(translations) == 1
+
+
 def test_one_tensor_in_several_roles(device, translations):
     v = DrawnVector("nvfp4_swiglu", device)
     ones = torch.ones(4, device=device)

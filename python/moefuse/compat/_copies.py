@@ -19,6 +19,7 @@ Stamps = dict[str, Stamp]
 # From options and tensors to MoE's arguments. It sees nothing else, so the key misses nothing.
 Convert = Callable[[Any, Tensors], dict[str, Any]]
 
+STATELESS = "a function that takes the weights in every call"
 _RELOADABLE = ("w1", "w2", "w1_bias", "w2_bias", "x_scale", "h_scale")
 
 
@@ -140,7 +141,7 @@ def copy_of(
     may_be_on_cpu: Collection[str] = (),
 ) -> Copy:
     """The up-to-date layer for these arguments. It lives until one of `weights` is freed."""
-    refuse_recording("a function that takes the weights in every call")
+    refuse_recording(STATELESS)
     given = {name: tensor for name, tensor in constants.items() if tensor is not None}
     tensors = {**weights, **given}
     device = None
@@ -197,7 +198,7 @@ def hand_over(*tensors: torch.Tensor) -> list[torch.Tensor]:
     once the caller drops it. Any other, such as one that is read in place, comes back itself.
     """
     with _converting:
-        replaced = {}
+        replaced: dict[int, torch.Tensor] = {}  # By the ids of their storages.
         for index, tensor in enumerate(tensors):
             require_type(name := f"tensor {index}", tensor, torch.Tensor)
             storage, readers = tensor.untyped_storage(), _readers(tensor)

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, empty, empty_like, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from moefuse._arguments import is_dense
 from moefuse._native import follow_torch_threads, lib
-from moefuse._ops import is_direct
+from moefuse._ops import is_direct, refuse_recording
 from moefuse._quantized import to_native
 from moefuse._router import Routes, router_to_native, routes_to_native
 from moefuse._torch_internals import count_write, is_marked, is_tracing, layout_check, version_of
-from moefuse.compat._copies import shortcuts
+from moefuse.compat._copies import STATELESS, shortcuts
 from moefuse.compat._jobs import Call, Job
 from moefuse.compat._writes import is_stamped
 
@@ -46,11 +47,61 @@ def _getter(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     )
 
 
-def _states(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+def _states(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return [
         (id(t.untyped_storage()), t.storage_offset(), is_marked(t) or (t.is_meta and version_of(t)))
         for t in tensors
     ]
+
+
+def _source_of(view: Tensor | None, tensors: Sequence[Tensor]) -> Tensor | None:
+    """The one that has just the view's bytes."""
+
+    def place(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, tensor.nbytes
+
+    if view is None:
+        return None
+    found = [each for each in tensors if place(each) == place(view)]
+    if len(found) != 1:
+        raise LookupError
+    return found[0]
+
+
+def _input_sources(job: Job, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Those of `tensors` that hold x, its scale and its tensor scale, and what must be remade."""
+    x, remake = job.x, job.remake
+    if isinstance(x, Tensor):
+        if x.dtype != job.dtype:
+            raise LookupError
+        return None if remake else x, None, None, remake
+    own = None if x.tensor_scale is job.copy.one else x.tensor_scale
+    scale = None if remake else _source_of(x.scale, tensors)
+    if scale is not None and x.scale is not None and not x.scale.is_contiguous():
+        if scale.itemsize != x.scale.itemsize or not x.scale.T.is_contiguous():
+            raise LookupError
+        layout: dict[str, Any] = {"size": x.scale.shape, "stride": x.scale.stride()}
+        remake = (functools.partial(torch.as_strided_copy, **layout), (scale,))
+    return x.data, scale, _source_of(own, tensors), remake
+
+
+def _routing_sources(job: Job) -> tuple[Tensor | None, ...]:
+    """The ids, their weights, the logits and their bias."""
+    if isinstance(job.routing, Routes):
+        return *routes_to_native(job.routing), None, None
+    router, logits = job.routing
+    return None, None, logits, router.bias
+
+
+def _keep(job: Job, result: Tensor) -> Any:
+    ids, weights, logits, _ = _routing_sources(job)
+    router = None
+    if not isinstance(job.routing, Routes):
+        router = router_to_native(job.routing[0])
+        ids = result.new_empty((len(result), job.routing[0].top_k), dtype=torch.int32)
+        weights = empty_like(ids, dtype=torch.float32)
+    handle, x = job.copy.layer._runner.handle, to_native(job.x)
+    return lib.keep_call(handle, result, job.workspace, x, ids, weights, router, logits)
 
 
 class _Shortcut:
@@ -80,60 +131,20 @@ class _Shortcut:
         self._expected = (is_grad_enabled(), self._options(values))
         self._have_the_layout = layout_check(*self._tensors(values))
         self._states = _states(self._stamped(values))
-        self._keep(job, result, values, first)
 
-    def _keep(self, job: Job, result: Tensor, values: list[Any], first: dict[int, int]) -> None:
-        def position(tensor: Tensor | None) -> int:
-            if tensor is not None and not is_dense(tensor):
-                raise LookupError
-            return -1 if tensor is None else first[id(tensor)]
-
-        x, routing, copy = job.x, job.routing, job.copy
-        self._copy, self._layer = copy, copy.layer  # The layer keeps alive what it reads.
-        self._is_on_gpu = result.is_cuda
-        codes, scale, tensor_scale = (
-            (x, None, None) if isinstance(x, Tensor) else (x.data, x.scale, x.tensor_scale)
-        )
-        if isinstance(x, Tensor) and x.dtype != job.dtype:
+        tensors = self._tensors(values)
+        x, scale, tensor_scale, remake = _input_sources(job, tensors)
+        operands = (job.out, job.workspace, x, *_routing_sources(job))
+        if not all(each is None or is_dense(each) for each in operands):
             raise LookupError
-        self._empty = functools.partial(empty, *result.shape, dtype=job.dtype, device=result.device)
-        self._is_like_x = isinstance(x, Tensor)
-        self._one = copy.one if tensor_scale is copy.one else None
-
-        remake = job.remake
-        sources = [None, None]  # Of the scale and the tensor scale.
-        for index, part in enumerate(
-            (None if remake else scale, None if tensor_scale is copy.one else tensor_scale)
-        ):
-            if part is not None:
-                sources[index] = source = _source_of(part, [values[i] for i in first.values()])
-                if index == 0 and not part.is_contiguous():
-                    copy_of = functools.partial(
-                        torch.as_strided_copy, size=part.shape, stride=part.stride()
-                    )
-                    remake = (copy_of, (source,))
+        given = (*operands, scale, tensor_scale)
+        self._operands = _getter([-1 if each is None else first[id(each)] for each in given])
         self._remake = remake and (remake[0], _getter([first[id(each)] for each in remake[1]]))
 
-        router = logits = bias = None
-        if isinstance(routing, Routes):
-            ids, weights = examples = routes_to_native(routing)
-        else:
-            router, logits, bias = router_to_native(routing[0]), routing[1], routing[0].bias
-            ids = weights = None
-            shape = (len(logits), routing[0].top_k)
-            examples = (
-                logits.new_empty(shape, dtype=torch.int32),
-                logits.new_empty(shape, dtype=torch.float32),
-            )
-        self._operands = itemgetter(
-            *map(position, (job.out, job.workspace, None if remake and scale is None else codes)),
-            *(-1 if each is None else first[id(each)] for each in sources),
-            *map(position, (ids, weights, logits, bias)),
-        )
-        handle = copy.layer._runner.handle
-        self._kept = lib.keep_call(
-            handle, result, job.workspace, to_native(x), *examples, router, logits
-        )
+        self._copy, self._layer = job.copy, job.copy.layer  # The layer keeps alive what it reads.
+        self._kept = _keep(job, result)
+        self._is_on_gpu, self._is_like_x = result.is_cuda, isinstance(job.x, Tensor)
+        self._empty = functools.partial(empty, *result.shape, dtype=job.dtype, device=result.device)
 
     def attempt(self, values: list[Any]) -> Tensor | None:
         """The result, or None for a call that is not alike."""
@@ -144,7 +155,7 @@ class _Shortcut:
             or (self._twins and any(values[i] is not values[j] for i, j in self._twins))
         ):
             return None
-        out, workspace, x, scale, tensor_scale, ids, weights, logits, bias = self._operands(values)
+        out, workspace, x, ids, weights, logits, bias, scale, tensor_scale = self._operands(values)
         if self._is_on_gpu and _is_capturing():
             self._copy.captured = True
         if self._remake is not None:
@@ -154,28 +165,12 @@ class _Shortcut:
             count_write((out,))
         else:
             out = empty_like(x) if self._is_like_x else self._empty()
-        if tensor_scale is None:
-            tensor_scale = self._one
+        if tensor_scale is None:  # Unread, unless x has one.
+            tensor_scale = self._copy.one
         follow_torch_threads()
         _repeat(self._kept, out, workspace, x, scale, tensor_scale, ids, weights, logits, bias)
         result: Tensor = out
         return result
-
-
-def _source_of(view: Tensor, tensors: list[Tensor]) -> Tensor:
-    """The one that has just the view's bytes, without gaps."""
-    place = (view.untyped_storage(), view.storage_offset() * view.itemsize, view.nbytes)
-    found = [
-        each
-        for each in tensors
-        if (each.untyped_storage(), each.storage_offset() * each.itemsize, each.nbytes) == place
-    ]
-    if len(found) != 1 or not (
-        view.is_contiguous()
-        or (view.ndim == 2 and view.T.is_contiguous() and view.dtype == found[0].dtype)
-    ):
-        raise LookupError
-    return found[0]
 
 
 def perform(
@@ -186,6 +181,9 @@ def perform(
     Calls of one `translate` and `kind` have the same names, in the same order.
     """
     key = None
+    if is_dynamo_compiling():  # Identities and marks mean nothing to its stand-ins for tensors.
+        refuse_recording(STATELESS)
+        return torch.compiler.disable(perform)(translate, call, names, kind)
     if not is_tracing():
         nested = call.get(names.nested)
         is_nested = type(nested) is list or type(nested) is tuple

@@ -35,7 +35,9 @@ class _Results:
     @functools.cached_property
     def _folder(self) -> Path:
         folder, owner = tempfile.mkdtemp(), os.getpid()  # A forked child must not remove it.
-        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+        weakref.finalize(
+            self, lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None
+        )
         return Path(folder)
 
     def file(self, device: torch.device) -> Path:
@@ -92,12 +94,14 @@ def autotune(
         _enter(replace(after, results=_context.results))
 
 
-def _blank_layer() -> MoE:
-    """Judges tuning files, for the device that was last tuned, or else the best one."""
-    best = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = next(reversed(_context.results.files), best)
+def _judge(device: torch.device) -> MoE:
+    """A layer that checks and starts the device's tuning files."""
     zeros = torch.zeros(1, 16, 16, dtype=torch.bfloat16, device=device)
     return MoE(zeros, zeros, activation="relu")
+
+
+def _best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _merge(judge: MoE, source: Path, target: Path) -> None:
@@ -134,15 +138,19 @@ class AutoTuner:
         return _context.tunes
 
     def save_configs(self, path: _Path) -> None:
-        """Adds the results to a moefuse tuning file."""
-        layer = _blank_layer()
+        """Adds the results to a moefuse tuning file: those of the last device that got any."""
+        layer = _judge(next(reversed(_context.results.files), _best_device()))
         layer.save_tuning(own := _context.results.file(layer.device))  # So that it exists.
         _merge(layer, own, Path(path).expanduser().resolve())
 
     def load_configs(self, path: _Path) -> bool:
         """Makes the results of a moefuse tuning file serve later calls. The file may then go."""
-        layer = _blank_layer()
-        _merge(layer, Path(path).expanduser(), _context.results.file(layer.device))
+        source = Path(path).expanduser()
+        try:
+            (layer := _judge(torch.device("cpu"))).load_tuning(source)
+        except ValueError:  # It is the GPU's, or else that says what is wrong with it.
+            layer = _judge(_best_device())
+        _merge(layer, source, _context.results.file(layer.device))
         _enter(replace(_context))
         return True
 

@@ -8,58 +8,11 @@ from moefuse.compat.flashinfer._layouts import (
     reorder_rows_for_gated_act_gemm,
 )
 from moefuse.compat.flashinfer.fused_moe import api, core, layer, runners, utils
-from moefuse.compat.flashinfer.fused_moe._activations import (
-    GELU,
-    ActivationConfig,
-    ClampedReLU2,
-    GeGLU,
-    GeGLUTanh,
-    Identity,
-    PowLU,
-    ReLU,
-    ReLU2,
-    SiLU,
-    SiTU,
-    SwiGLU,
-    SwiGLUStep,
-)
-from moefuse.compat.flashinfer.fused_moe._backends import (
-    B12xNvfp4Config,
-    B12xW4A16Config,
-    CuteDslConfig,
-    CutlassConfig,
-    TrtllmBf16Config,
-    TrtllmFp4Config,
-    TrtllmFp8BlockConfig,
-    TrtllmFp8PerTensorConfig,
-    TrtllmMxInt4Config,
-)
-from moefuse.compat.flashinfer.fused_moe._configs import (
-    BackendOptions,
-    ExecutionConfig,
-    ExpertConfig,
-    MoEActivationPack,
-    MoEConfig,
-    MoEFinalizeConfig,
-    MoEWeightPack,
-    RoutingConfig,
-)
 from moefuse.compat.flashinfer.fused_moe._cutlass import cutlass_fused_moe
-from moefuse.compat.flashinfer.fused_moe._cutlass_backends import (
-    CutlassBf16Config,
-    CutlassFp8BlockConfig,
-    CutlassFp8PerTensorConfig,
-    CutlassMxfp8Config,
-    CutlassMxfp8Mxfp4Config,
-    CutlassNvfp4Config,
-    CutlassW4A8Config,
-    CutlassW4A16Config,
-)
 from moefuse.compat.flashinfer.fused_moe._padding import (
     TrtllmMoePaddedWeights,
     pad_trtllm_moe_weights,
 )
-from moefuse.compat.flashinfer.fused_moe._quant import QuantConfig, QuantFormat, QuantVariant
 from moefuse.compat.flashinfer.fused_moe._routing import fused_topk_deepseek, hash_topk
 from moefuse.compat.flashinfer.fused_moe._trtllm import (
     trtllm_bf16_moe,
@@ -79,6 +32,7 @@ from moefuse.compat.flashinfer.fused_moe._workspace import (
     cutlass_fused_moe_workspace_size,
     trtllm_fused_moe_workspace_size,
 )
+from moefuse.compat.flashinfer.fused_moe.api import *  # noqa: F403
 from moefuse.compat.flashinfer.fused_moe.layer import MoELayer
 from moefuse.compat.flashinfer.fused_moe.runners import (
     CutlassBf16Runner,
@@ -95,76 +49,25 @@ from moefuse.compat.flashinfer.fused_moe.runners import (
     TrtllmFp8PerTensorRunner,
     TrtllmMxInt4RoutedRunner,
 )
-from moefuse.compat.flashinfer.tllm_enums import (
-    ActivationType,
-    Fp8QuantizationType,
-    GatedActType,
-    RoutingInputMode,
-    RoutingMethodType,
-    WeightLayout,
-)
+from moefuse.compat.flashinfer.tllm_enums import Fp8QuantizationType, GatedActType, WeightLayout
 
 __all__ = [
-    "GELU",
-    "ActivationConfig",
-    "ActivationType",
-    "B12xNvfp4Config",
-    "B12xW4A16Config",
-    "BackendOptions",
-    "ClampedReLU2",
-    "CuteDslConfig",
-    "CutlassBf16Config",
     "CutlassBf16Runner",
-    "CutlassConfig",
-    "CutlassFp8BlockConfig",
     "CutlassFp8BlockRunner",
-    "CutlassFp8PerTensorConfig",
     "CutlassFp8PerTensorRunner",
-    "CutlassMxfp8Config",
-    "CutlassMxfp8Mxfp4Config",
     "CutlassMxfp8Mxfp4Runner",
     "CutlassMxfp8Runner",
-    "CutlassNvfp4Config",
     "CutlassNvfp4Runner",
-    "CutlassW4A8Config",
     "CutlassW4A8Runner",
-    "CutlassW4A16Config",
     "CutlassW4A16Runner",
-    "ExecutionConfig",
-    "ExpertConfig",
     "Fp8QuantizationType",
     "GatedActType",
-    "GeGLU",
-    "GeGLUTanh",
-    "Identity",
-    "MoEActivationPack",
-    "MoEConfig",
-    "MoEFinalizeConfig",
     "MoELayer",
-    "MoEWeightPack",
-    "PowLU",
-    "QuantConfig",
-    "QuantFormat",
-    "QuantVariant",
-    "ReLU",
-    "ReLU2",
-    "RoutingConfig",
-    "RoutingInputMode",
-    "RoutingMethodType",
-    "SiLU",
-    "SiTU",
-    "SwiGLU",
-    "SwiGLUStep",
-    "TrtllmBf16Config",
     "TrtllmBf16RoutedRunner",
-    "TrtllmFp4Config",
     "TrtllmFp4RoutedRunner",
-    "TrtllmFp8BlockConfig",
     "TrtllmFp8BlockRunner",
-    "TrtllmFp8PerTensorConfig",
     "TrtllmFp8PerTensorRunner",
     "TrtllmMoePaddedWeights",
-    "TrtllmMxInt4Config",
     "TrtllmMxInt4RoutedRunner",
     "WeightLayout",
     "api",
@@ -196,3 +99,4 @@ __all__ = [
     "trtllm_mxint4_block_scale_routed_moe",
     "utils",
 ]
+__all__ += api.__all__

@@ -42,7 +42,7 @@ from moefuse.compat.flashinfer.tllm_enums import (
     ActivationType,
 )
 
-_NAMES = Names("input", "fc1_expert_weights", "quant_scales")
+NAMES = Names("input", "fc1_expert_weights", "quant_scales")
 _MODE_FLAGS = (
     "use_deepseek_fp8_block_scale",
     "use_w4_group_scaling",
@@ -143,7 +143,7 @@ def cutlass_fused_moe(
     nvfp4_4over6: object = None,
 ) -> list[Tensor]:
     """Experts in plain rows, up before gate, on global ids. The caller sums across ranks."""
-    return [perform(translate, locals(), _NAMES)]
+    return [perform(translate, locals(), NAMES)]
 
 
 def _activation(call: Call) -> tuple[ActivationType, dict[str, Tensor], tuple[float | None, ...]]:

@@ -129,12 +129,11 @@ def convert(options: Options, tensors: Tensors) -> dict[str, Any]:
         "expert_offset": experts * options.ep_rank,
     }
     if format == "bf16" and (hidden % _STEP or intermediate % _STEP):
-        sizes = ((intermediate, hidden), (hidden, intermediate))
-        for gemm, (height, width) in enumerate(sizes):
-            codes[gemm] = _padded(codes[gemm], height, -width % _STEP)
-            if (bias := arguments[name := f"w{gemm + 1}_bias"]) is not None:
-                shaped(f"fc{gemm + 1}_expert_biases", bias, experts, hidden if gemm else rows)
-                arguments[name] = _padded(bias[..., None], height, 0)[..., 0]
+        for index, (height, width) in enumerate([(intermediate, hidden), (hidden, intermediate)]):
+            if (bias := arguments[key := f"w{index + 1}_bias"]) is not None:
+                shaped(f"fc{index + 1}_expert_biases", bias, *codes[index].shape[:2])
+                arguments[key] = _padded(bias[..., None], height, 0)[..., 0]
+            codes[index] = _padded(codes[index], height, -width % _STEP)
     shapes = (experts, rows, hidden), (experts, hidden, intermediate)
     for gemm, data, shape, static in zip("12", codes, shapes, ("x_scale", "h_scale"), strict=True):
         scales = multiplier = None

@@ -35,7 +35,7 @@ from moefuse.compat.flashinfer.tllm_enums import WeightLayout
 
 Result = torch.Tensor | list[torch.Tensor]
 
-_NAMES = Names("hidden_states", "gemm1_weights", "topk_ids")
+NAMES = Names("hidden_states", "gemm1_weights", "topk_ids")
 _INPUT_DTYPES = {"bf16": (torch.bfloat16,), "nvfp4": E2M1_DTYPES, "mxfp4": E2M1_DTYPES}
 _SIZES = ("intermediate_size", "num_experts", "local_expert_offset", "local_num_experts")
 
@@ -198,5 +198,5 @@ def translate(format: str, act_format: str, call: Call) -> Job | Result:
 
 def run(mode: Callable[[Call], Job | Result], call: Call) -> Result:
     """The output, or with `do_finalize=False` or a LoRA delta a list."""
-    result: Result = perform(mode, call, _NAMES, "topk_ids" in call)
+    result: Result = perform(mode, call, NAMES, "topk_ids" in call)
     return result

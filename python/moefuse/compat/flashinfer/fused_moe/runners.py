@@ -12,7 +12,7 @@ from moefuse._arguments import require_type
 from moefuse._router import Routes
 from moefuse.compat._checks import E2M1_DTYPES, member, ranked, refuse, refuse_given, shaped
 from moefuse.compat._jobs import Call, Job
-from moefuse.compat._shortcuts import Names
+from moefuse.compat._shortcuts import Names, perform
 from moefuse.compat.flashinfer.fused_moe import _backends as backends
 from moefuse.compat.flashinfer.fused_moe import _cutlass as cutlass
 from moefuse.compat.flashinfer.fused_moe import _cutlass_backends as cutlass_backends
@@ -119,7 +119,8 @@ class MoERunner:
     supported_routing_modes: ClassVar[tuple[RoutingInputMode, ...]] = tuple(RoutingInputMode)
     supported_quant_variants: ClassVar[tuple[tuple[QuantFormat, QuantFormat], ...]] = ()
     _backend: ClassVar[Any]
-    _names: ClassVar[Names]
+    _names: ClassVar[Names]  # In the packs, and in the function.
+    _call_names: ClassVar[Names]
 
     def __init_subclass__(cls) -> None:
         if "_backend" in vars(cls):
@@ -172,8 +173,9 @@ class MoERunner:
         rest = getattr(inputs, "rest", self._last_packed)
         if rest is None:
             raise RuntimeError("forward needs the weights of an earlier pack_inputs")
-        result = self._translate({**rest, **self._unlisted(inputs, rest)})
-        return result.run() if isinstance(result, Job) else result
+        call = {**rest, **self._unlisted(inputs, rest)}
+        result: Result = perform(self._translate, call, self._call_names, tuple(call))
+        return result
 
     def __call__(self, inputs: Sequence[Any], **options: Any) -> Result:
         return self.forward(inputs, **options)
@@ -222,6 +224,7 @@ class MoERunner:
 
 class _TrtllmRunner(MoERunner):
     _names = Names("hidden_states_q", "gemm1_weights", "")
+    _call_names = trtllm.NAMES
 
     def _arguments(self, pack: MoEActivationPack, view: View) -> dict[str, Any]:
         config, routing, experts = self.config, self.config.routing, self.config.experts
@@ -315,6 +318,7 @@ class _CutlassRunner(MoERunner):
         RoutingInputMode.UnpackedPrecomputed,
     )
     _names = Names("hidden_states_q", "fc1_expert_weights", "")
+    _call_names = cutlass.NAMES
     _FIRST = (
         "output",
         "input",

@@ -1,38 +1,9 @@
 """The quantisers and their layouts."""
 
-from moefuse.compat.flashinfer._layouts import (
-    block_scale_interleave,
-    nvfp4_block_scale_interleave,
-    shuffle_matrix_a,
-    shuffle_matrix_sf_a,
-)
-from moefuse.compat.flashinfer._quantize import (
-    e2m1_and_ufp8sf_scale_to_float,
-    fp4_quantize,
-    mxfp4_dequantize,
-    mxfp4_dequantize_host,
-    mxfp4_quantize,
-    mxfp8_dequantize_host,
-    mxfp8_quantize,
-    nvfp4_quantize,
-)
 from moefuse.compat.flashinfer.quantization import fp4_quantization, fp8_quantization
-from moefuse.compat.flashinfer.tllm_enums import SfLayout
+from moefuse.compat.flashinfer.quantization.fp4_quantization import *  # noqa: F403
+from moefuse.compat.flashinfer.quantization.fp8_quantization import *  # noqa: F403
 
-__all__ = [
-    "SfLayout",
-    "block_scale_interleave",
-    "e2m1_and_ufp8sf_scale_to_float",
-    "fp4_quantization",
-    "fp4_quantize",
-    "fp8_quantization",
-    "mxfp4_dequantize",
-    "mxfp4_dequantize_host",
-    "mxfp4_quantize",
-    "mxfp8_dequantize_host",
-    "mxfp8_quantize",
-    "nvfp4_block_scale_interleave",
-    "nvfp4_quantize",
-    "shuffle_matrix_a",
-    "shuffle_matrix_sf_a",
-]
+__all__ = ["fp4_quantization", "fp8_quantization"]
+__all__ += fp4_quantization.__all__
+__all__ += fp8_quantization.__all__
