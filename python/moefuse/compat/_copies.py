@@ -50,7 +50,8 @@ class Copy:
     def __init__(self, key: Hashable, weights: Tensors, device: torch.device) -> None:
         self.one = torch.ones(1, dtype=torch.float32, device=device)  # For x's tensor_scale.
         self.captured = False
-        self.is_tuning = False  # Whether its last call tuned it, as the next one may have to.
+        # Not if its last call tuned it or compared constants, as the next one likely will.
+        self.wants_shortcut = True
         self.stamps: Stamps = {}
         self._constants: Tensors = {}
         self._identity: object = None
@@ -156,7 +157,7 @@ def copy_of(
 
     stamps = {name: stamp(tensor) for name, tensor in tensors.items()}
     key = (convert, options, *given, *(stamps[name].place for name in weights))
-    copy = _copies.get(key)
+    copy, compared = _copies.get(key), False
     if is_capturing(device):
         if copy is None or not copy.serves_capture(stamps, given):
             raise RuntimeError(
@@ -168,7 +169,7 @@ def copy_of(
         with _converting:
             copy = _copies.get(key) or Copy(key, weights, device)
             try:
-                if not copy.reflects(stamps, given):
+                if not (compared := copy.reflects(stamps, given)):
                     copy.load(convert, options, weights, given, stamps)
             finally:
                 for tensor in tensors.values():
@@ -176,6 +177,7 @@ def copy_of(
                 shortcuts.clear()
             copy.stamps = stamps
             _copies[key] = copy
+    copy.wants_shortcut = not compared
     copy.layer._runner.is_trainable = any(tensor.requires_grad for tensor in tensors.values())
     return copy
 

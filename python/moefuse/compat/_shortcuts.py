@@ -211,7 +211,7 @@ def perform(
         key is not None
         and result.numel()
         and is_direct((*values, result))
-        and not job.copy.is_tuning
+        and job.copy.wants_shortcut
     ):
         if len(shortcuts) >= _MOST_KEYS:
             shortcuts.clear()

@@ -181,7 +181,7 @@ def _before_call(copy: Copy, tokens: int, top_k: int, tune_max_num_tokens: int) 
                 raise
             warnings.warn(f"autotune's cache: {error}", RuntimeWarning, stacklevel=2)
         context.informed.add(layer)
-    copy.is_tuning = context.tunes
+    copy.wants_shortcut &= not context.tunes
     if context.tunes and not is_capturing(layer.device):
         own = context.results.file(layer.device)
         counts = context.buckets or _buckets(tokens, tune_max_num_tokens)
