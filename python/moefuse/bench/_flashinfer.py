@@ -52,6 +52,8 @@ ACTIVATION_TYPES = {
     "gelu": "Gelu",
     "silu": "Silu",
     "identity": "Identity",
+    "clamped_relu2": "ClampedRelu2",
+    "powlu": "PowLU",
 }
 
 
