@@ -151,15 +151,15 @@ def test_a_cached_model_decodes_in_graphs(tmp_path):
 
 
 @pytest.mark.gpu
-def test_auto_takes_what_the_gpu_has_left(folder, monkeypatch):
+def test_auto_takes_what_the_gpu_has_left(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 256}  # Which packing does not pad.
+    random_model("mixtral", num_local_experts=8, **sizes).save_pretrained(folder := tmp_path)
     whole = load(folder, device="cuda")
-    room = whole.get_memory_footprint() - layers(whole)[0].local_experts * row_bytes(
-        layers(whole)[0]
-    )
+    room = whole.get_memory_footprint() - 7.5 * row_bytes(layers(whole)[0])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int(room / 0.9), 0))
     model = load(folder, device_map="auto")
-    assert set(model.hf_device_map.values()) == {0} and all(resident(model))
+    assert set(model.hf_device_map.values()) == {0} and resident(model) == [4, 4]
     assert torch.equal(model(IDS.cuda()).logits, whole(IDS.cuda()).logits)
     monkeypatch.setattr(_budget, "available_host_bytes", lambda: 1000)
     with pytest.raises(ValueError, match=r"pinned host memory, but 0.00 GB \(1000 bytes\)"):
