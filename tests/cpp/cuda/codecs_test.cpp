@@ -157,10 +157,12 @@ TEST(Codecs, Nvfp4DecodesEveryCodeUnderEveryScale) {
 }
 
 TEST(Codecs, MxInt4RoundsEachProductOnce) {
-  const Weights weights(Element::kInt4, 48, 96, DType::kBFloat16, 32, every_nibble, [](int i) {
-    return static_cast<std::uint16_t>(0x3A00 + 7 * i + i % 2 * 0x8000);
-  });
-  round_trip<MxInt4>(weights, expect_rounded_once);
+  for (const int group : {32, 64, 128}) {
+    const Weights weights(
+        Element::kInt4, 48, 3 * group, DType::kBFloat16, group, every_nibble,
+        [](int i) { return static_cast<std::uint16_t>(0x3A00 + 7 * i + i % 2 * 0x8000); });
+    round_trip<MxInt4>(weights, expect_rounded_once);
+  }
 }
 
 TEST(Codecs, Int4KeepsTheBitsThatItsScalesHaveBeyondBf16) {
