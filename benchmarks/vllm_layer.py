@@ -17,15 +17,19 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 BATCHES = (1, 8, 64)
+PROMPTS = (1, 8)  # That share a prefill's tokens.
 CONTEXT, SHORT, LONG, PREFILL, REPEATS = 32, 4, 36, 8192, 3
 VOCABULARY = 2048
-LARGEST_GAP = 0.05  # Of the median, between log-probabilities that vary by about 1.
+# Of the median, between log-probabilities that vary by about 1. FP8 activations alone move each
+# layer's result by 4%, and a route that flips moves it by more.
+LARGEST_GAP = 0.1
 
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -41,23 +45,30 @@ _QWEN = {
     "norm_topk_prob": True,
 }
 _LINEARS = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate"]
-_LINEARS += [f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+_LINEARS += [f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "gate_up", "down")]
 _FP8 = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
     "ignored_layers": [f"model.layers.{i}.{name}" for i in range(8) for name in _LINEARS],
 }
-_INT4_WEIGHTS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
-_INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "config_groups": {"experts": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
-    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
-}
+
+
+def _int4(symmetric: bool) -> dict[str, Any]:
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {
+            "experts": {"targets": ["Linear"], "weights": weights | {"symmetric": symmetric}}
+        },
+        "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+    }
+
+
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3-30b-fp8": _QWEN | {"quantization_config": _FP8},
-    "qwen3-30b-int4": _QWEN | {"quantization_config": _INT4},
+    "qwen3-30b-int4": _QWEN | {"quantization_config": _int4(symmetric=True)},
     "gpt-oss-20b": {
         "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",
@@ -73,24 +84,21 @@ MODELS: dict[str, dict[str, Any]] = {
         "attention_bias": True,
         "quantization_config": {"quant_method": "mxfp4"},
     },
-    "glm-4.5-air-fp8": {
-        "architectures": ["Glm4MoeForCausalLM"],
-        "model_type": "glm4_moe",
-        "num_hidden_layers": 4,
-        "hidden_size": 4096,
-        "num_attention_heads": 96,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "n_routed_experts": 128,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 8,
+    # With a gated shared expert. vLLM's class for Qwen3 has that too.
+    "qwen1.5-moe-fp8": _QWEN
+    | {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
         "moe_intermediate_size": 1408,
-        "first_k_dense_replace": 0,
-        "attention_bias": True,
+        "shared_expert_intermediate_size": 5632,
+        "norm_topk_prob": False,
         "quantization_config": _FP8,
     },
+    "qwen3-30b-int4-zero-points": _QWEN | {"quantization_config": _int4(symmetric=False)},
 }
-MEAN_OF = tuple(MODELS)[:3]  # The last is there for its shared expert.
+MEAN_OF = tuple(MODELS)[:3]
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -103,12 +111,15 @@ def random_bytes(*shape: int) -> torch.Tensor:
     return torch.randint(256, shape, dtype=torch.uint8)
 
 
-def projection(method: str, experts: int, rows: int, columns: int) -> dict[str, torch.Tensor]:
+def projection(
+    settings: dict[str, Any], experts: int, rows: int, columns: int
+) -> dict[str, torch.Tensor]:
     """Its tensors by role, for all the experts, with values of about 1 / sqrt(columns)."""
 
     def scales(deviation: float, *shape: int) -> torch.Tensor:
         return (0.75 + torch.rand(experts, *shape) / 2) / deviation / columns**0.5
 
+    method = settings["quant_method"]
     if method == "fp8":
         codes = torch.empty(experts, rows, columns, dtype=torch.float8_e4m3fn)
         for each in codes:
@@ -122,30 +133,35 @@ def projection(method: str, experts: int, rows: int, columns: int) -> dict[str, 
         codes |= (codes & nibble == 0).to(torch.uint8) * zero
     scale = scales(4, rows, columns // 128).bfloat16()
     shape = torch.tensor([[rows, columns]] * experts)
-    return {"weight_packed": codes.view(torch.int32), "weight_scale": scale, "weight_shape": shape}
+    parts = {"weight_packed": codes.view(torch.int32), "weight_scale": scale, "weight_shape": shape}
+    if not settings["config_groups"]["experts"]["weights"]["symmetric"]:  # From 6 to 9.
+        zero_points = 0x66 + (random_bytes(experts, rows // 8, columns // 32) & 0x33)
+        parts["weight_zero_point"] = zero_points.view(torch.int32)
+    return parts
 
 
 def moe_block(config: dict[str, Any]) -> Tensors:
-    hidden, method = config["hidden_size"], config["quantization_config"]["quant_method"]
+    hidden, settings = config["hidden_size"], config["quantization_config"]
     if config["model_type"] == "gpt_oss":
         experts, width = config["num_local_experts"], config["intermediate_size"]
         yield "router.weight", normal(experts, hidden)
         yield "router.bias", normal(experts, deviation=0.05)
         for name, shape in {"gate_up": (2 * width, hidden), "down": (hidden, width)}.items():
             yield f"experts.{name}_proj_bias", normal(experts, shape[0], deviation=0.05)
-            for role, stack in projection(method, experts, *shape).items():
+            for role, stack in projection(settings, experts, *shape).items():
                 yield f"experts.{name}_proj_{role}", stack
         return
-    experts = config.get("num_experts") or config["n_routed_experts"]
-    width = config["moe_intermediate_size"]
+    experts, width = config["num_experts"], config["moe_intermediate_size"]
+    shared = config.get("shared_expert_intermediate_size")
     yield "gate.weight", normal(experts, hidden)
-    if "n_shared_experts" in config:
-        yield "gate.e_score_correction_bias", torch.randn(experts) / 100
+    if shared:
+        yield "shared_expert_gate.weight", normal(1, hidden)
     for name in ("gate", "up", "down"):
         shape = (hidden, width) if name == "down" else (width, hidden)
-        if "n_shared_experts" in config:
-            yield f"shared_experts.{name}_proj.weight", normal(*shape)
-        for role, stack in projection(method, experts, *shape).items():
+        if shared:
+            own = (hidden, shared) if name == "down" else (shared, hidden)
+            yield f"shared_expert.{name}_proj.weight", normal(*own)
+        for role, stack in projection(settings, experts, *shape).items():
             yield from ((f"experts.{e}.{name}_proj.{role}", each) for e, each in enumerate(stack))
 
 
@@ -158,7 +174,7 @@ def decoder_layer(config: dict[str, Any]) -> Tensors:
     for name, shape in shapes.items():
         # A small output keeps the tokens apart, as in a trained model, and so their routes.
         yield f"self_attn.{name}_proj.weight", normal(*shape) / (4 if name == "o" else 1)
-        if config.get("attention_bias") and (name != "o" or config["model_type"] == "gpt_oss"):
+        if config.get("attention_bias"):
             yield f"self_attn.{name}_proj.bias", normal(shape[0], deviation=0.05)
     if config["model_type"] == "gpt_oss":
         yield "self_attn.sinks", normal(heads)
@@ -201,23 +217,22 @@ def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -
         "max_model_len": PREFILL + 16,
         "max_num_batched_tokens": PREFILL,
         "max_num_seqs": max(BATCHES),
-        "kv_cache_memory_bytes": 1 << 29,
+        "kv_cache_memory_bytes": 640 << 20,
         "gpu_memory_utilization": 0.05,
         "compilation_config": {"mode": 0, **graphs},
     }
     return LLM(folder, **defaults | options)
 
 
-def generate(llm: Any, batch: int, context: int, tokens: int, seed: int = 0) -> list[Any]:
-    """With a `seed`, the new tokens are fixed beforehand, and log-probabilities come back."""
+def generate(llm: Any, seeds: range, context: int, tokens: int, score: bool = False) -> list[Any]:
+    """A prompt for each seed. To `score` them, the new tokens are fixed beforehand."""
     from vllm import SamplingParams
 
-    draw = random.Random(seed)
-    prompts = [draw.choices(range(VOCABULARY), k=context) for _ in range(batch)]
+    prompts = [random.Random(seed).choices(range(VOCABULARY), k=context) for seed in seeds]
     common = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "detokenize": False}
     scored = {"logprobs": 0, "prompt_logprobs": 0}
     settings = [
-        SamplingParams(**common | (scored | {"allowed_token_ids": each[:1]} if seed else {}))
+        SamplingParams(**common | (scored | {"allowed_token_ids": each[:1]} if score else {}))
         for each in prompts
     ]
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
@@ -225,16 +240,18 @@ def generate(llm: Any, batch: int, context: int, tokens: int, seed: int = 0) -> 
 
 
 def log_probabilities(llm: Any) -> list[list[float]]:
-    """For each column, of 64 decode steps or of one prompt. This also warms every shape."""
+    """For each column, of the same 64 decode steps or of the prompts. This warms every shape."""
     columns = [
         [
             result.outputs[0].logprobs[1]
-            for seed in range(1, 1 + max(BATCHES) // batch)
-            for result in generate(llm, batch, CONTEXT, 2, seed)
+            for first in range(0, max(BATCHES), batch)
+            for result in generate(llm, range(first, first + batch), CONTEXT, 2, score=True)
         ]
         for batch in BATCHES
     ]
-    columns.append(generate(llm, 1, PREFILL, 1, seed=1)[0].prompt_logprobs[1:])
+    for batch in PROMPTS:
+        results = generate(llm, range(batch), PREFILL // batch, 1, score=True)
+        columns.append([step for result in results for step in result.prompt_logprobs[1:]])
     return [[next(iter(step.values())).logprob for step in column] for column in columns]
 
 
@@ -262,14 +279,14 @@ def time_layer(llm: Any, layers: int) -> dict[str, dict[str, float]]:
 
     def decode(batch: int) -> dict[str, float]:
         short, long = (
-            gpu_time(lambda n=n: generate(llm, batch, CONTEXT, n)) for n in (SHORT, LONG)
+            gpu_time(lambda n=n: generate(llm, range(batch), CONTEXT, n)) for n in (SHORT, LONG)
         )
         return {name: (long[name] - short[name]) / (LONG - SHORT) for name in long | short}
 
     runs = {f"Decode {batch}": [decode(batch) for _ in range(REPEATS)] for batch in BATCHES}
-    runs[f"Prefill {PREFILL}"] = [
-        gpu_time(lambda: generate(llm, 1, PREFILL, 1)) for _ in range(REPEATS)
-    ]
+    for batch in PROMPTS:
+        prefill = partial(generate, llm, range(batch), PREFILL // batch, 1)
+        runs[f"Prefill {batch} x {PREFILL // batch}"] = [gpu_time(prefill) for _ in range(REPEATS)]
     medians = {
         column: sorted(each, key=lambda run: sum(run.values()))[REPEATS // 2]
         for column, each in runs.items()
@@ -304,7 +321,7 @@ def measure(
             if (kernel == "ServedByMoefuse") != plugin:
                 raise RuntimeError(f"the experts run on {kernel}; is moefuse installed?")
             logprobs = log_probabilities(llm)
-            gpu_time(lambda: [generate(llm, batch, CONTEXT, SHORT) for batch in BATCHES])
+            gpu_time(lambda: [generate(llm, range(batch), CONTEXT, SHORT) for batch in BATCHES])
             torch.cuda.empty_cache()
         finally:
             ready.wait()
@@ -329,9 +346,10 @@ def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
         times[f"{model}, {stock['kernel']}"] = [
             f"{a:.1f} / {b:.1f} = {a / b:.3f}" for a, b in pairs
         ]
+        own = stock["logprobs"][0], stock["logprobs"][len(BATCHES) - 1]
         gaps[model] = [
             statistics.median(abs(a - b) for a, b in zip(*sides, strict=True))
-            for sides in zip(stock["logprobs"], ours["logprobs"], strict=True)
+            for sides in (*zip(stock["logprobs"], ours["logprobs"], strict=True), own)
         ]
         for name, side in (("stock", stock), ("plugin", ours)) if kernels else ():
             for column, run in side["times"].items():
@@ -343,8 +361,8 @@ def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
         times["Geometric mean of the first three"] = [f"{mean:.3f}" for mean in means]
     table("µs of a layer, stock / plugin", columns, times)
     cells = {model: [f"{gap:.4f}" for gap in each] for model, each in gaps.items()}
-    table("Median gap between log-probabilities", columns, cells)
-    return all(gap < LARGEST_GAP for each in gaps.values() for gap in each)
+    table("Median gap between log-probabilities", [*columns, "Stock's own batches"], cells)
+    return all(gap < LARGEST_GAP for each in gaps.values() for gap in each[:-1])
 
 
 def main() -> None:

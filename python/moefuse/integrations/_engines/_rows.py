@@ -76,9 +76,10 @@ class Rows:
                 moved.append(holder)
             for key, each in parameters.items():
                 if key.startswith(matrix) and key != name:
-                    # A view lets the next load find the buffer again.
+                    # A view lets the next load find the buffer again. Otherwise the parameter may
+                    # be offloaded, and an empty one cannot be pinned.
                     is_view = each.untyped_storage().data_ptr() == buffer.data_ptr()
-                    each.data = each.data.flatten()[:0] if is_view else each.data.new_empty(0)
+                    each.data = each.data.flatten()[:0] if is_view else each.data.new_zeros(1)
             holder.data = parameters[name].data = buffer
         self._bound = []
         return moved
