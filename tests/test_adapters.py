@@ -108,7 +108,8 @@ def test_every_option(backend, options):
 @pytest.mark.parametrize("tokens", [1, 7, 150])
 @pytest.mark.parametrize("pair", SOME_PAIRS, ids="-".join)
 def test_every_tactic(gpu_backend, pair, tokens):
-    call = Adapted(gpu_backend, *pair, tokens=tokens, delta=True, expert_map=[3, -1, 0, 2, 1])
+    options = {"delta": True, "bias": True, "expert_map": [3, -1, 0, 2, 1]}
+    call = Adapted(gpu_backend, *pair, tokens=tokens, **options)
     expected = call.expected()
     for tactic in call.layer.tactics(tokens, 2):
         call.layer.force_tactic(tactic)

@@ -48,10 +48,7 @@ Chain::Chain(const Problem& problem, const Planner& planner, const float* static
   space_ = lay_out(arena, problem, planner, shape_.tokens, shape_.top_k);
   workspace_end_ = pass.workspace + arena.size();
   if (is_wave) forms_.sorted_x = forms_.combines = false;
-  if (pass.adapters.present()) {
-    forms_.h_kind = GemmOutput::Kind::kBf16;
-    forms_.overlaps = forms_.combines = false;
-  }
+  if (pass.adapters.present()) forms_.overlaps = forms_.combines = false;
 }
 
 int* Chain::places() const {

@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "cuda/adapters/products.cuh"
+#include "cuda/gemm/mma/quantize.cuh"
 
 namespace moefuse::cuda {
 namespace adapters {
@@ -28,20 +29,34 @@ __global__ void keys_kernel(const __grid_constant__ AdapterWork work, int groups
   keys[pair] = expert < 0 ? -1 : expert * groups + (work.job.of(pair / slots) + 1) % groups;
 }
 
-// Where feature 0 of gate or up is among the rows of B1 and the columns of delta, and the next.
-struct Half {
-  int first;
-  int step;
+// Among the rows of B1 and the columns of delta, feature f of a half is at
+// first + half * half_step + f * step.
+struct Order {
+  int first = 0;
+  int half_step = 0;
+  int step = 1;
 
-  __device__ Half(const GemmWeights& weights, GateUp order, int half)
-      : first(!weights.gated ? 0
-              : order == GateUp::kInterleaved
-                  ? half
-                  : (half ^ (order == GateUp::kUpFirst)) * weights.features),
-        step(weights.gated && order == GateUp::kInterleaved ? 2 : 1) {}
+  __device__ Order(GateUp order, int halves, int features) {
+    if (halves == 1) return;
+    first = order == GateUp::kUpFirst ? features : 0;
+    half_step = order == GateUp::kInterleaved ? 1 : features - 2 * first;
+    step = order == GateUp::kInterleaved ? 2 : 1;
+  }
 };
 
-// A warp finishes 32 features of 16 rows. `place` and `factor` are those of row `lane`.
+// A chunk of a tile's h. The padding puts two rows' 64 bytes on different banks.
+extern __shared__ __align__(16) std::uint16_t chunk_of_h[];
+
+MOEFUSE_HD int pitch_of_h(int features) {
+  return round_up(features < kAdapterChunk ? features : kAdapterChunk, 64) + 32;
+}
+
+__device__ __forceinline__ const std::uint16_t* raw_at(const RawSums& z, int place, int feature) {
+  return z.data + place * z.row_stride +
+         (feature / kStripRows * z.strip_stride + feature % kStripRows);
+}
+
+// A warp activates 32 features of 16 rows. `place` and `factor` are those of row `lane`.
 template <int kHalves>
 __device__ __forceinline__ void activate_patch(const AdapterWork& work, const Activate& step,
                                                const Rows& rows, const Shrunk& shrunk, int place,
@@ -50,87 +65,126 @@ __device__ __forceinline__ void activate_patch(const AdapterWork& work, const Ac
   const AdapterJob& job = work.job;
   const int features = weights.features;
   const int feature = first_feature + lane() % 4 * 8;
-  int places[2];
+  const Order order(job.gate_up, kHalves, features);
+  bool present[2];
   Words<4> raw[kHalves][2];
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
-    places[lower] = Rows::of_group(place, first_row / 8 + lower);
-    if (feature >= features) places[lower] = -1;
-    const std::uint16_t* from = step.z.data + places[lower] * step.z.row_stride +
-                                feature / kStripRows * step.z.strip_stride + feature % kStripRows;
+    const int own = Rows::of_group(place, first_row / 8 + lower);
+    present[lower] = own >= 0 && feature < features;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      raw[half][lower] = load_if<4>(places[lower] >= 0, from + half * step.z.half_stride);
-      if (places[lower] >= 0 && feature + kThreads < features) {
-        prefetch_to_l2(from + half * step.z.half_stride +
-                       kThreads / kStripRows * step.z.strip_stride);
-      }
+      raw[half][lower] =
+          load_if<4>(present[lower], raw_at(step.z, own, feature) + half * step.z.half_stride);
     }
   }
-
-  float z[kHalves][2][8];
-#pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    const Half order(weights, job.gate_up, half);
-    Expanded low_rank;
-    if (const int rank = job.w1.rank; rows.matrix >= 0) {
-      const std::int64_t row =
-          rows.matrix * kHalves * features + order.first + first_feature * order.step;
-      low_rank.add(shrunk, first_row, job.w1.b + row * rank, order.step * rank,
-                   features - first_feature, rank);
-    }
-    const float scale = weights.expert_scales[rows.weight_row].scales[half];
-    const float factors[] = {Rows::of_group(factor, first_row / 8),
-                             Rows::of_group(factor, first_row / 8 + 1)};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const RowTerms terms = weights.row_terms == nullptr
-                                 ? RowTerms{1.0F, 0.0F}
-                                 : *weights.terms_of(rows.weight_row, half, feature + i);
-#pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        z[half][lower][i] = value_at(raw[half][lower], i) * (scale * terms.scale) +
-                            (low_rank.at(lower, i) * factors[lower] + terms.bias);
-      }
-    }
+  Expanded<kHalves> low_rank;
+  if (const int rank = job.w1.rank; rows.matrix >= 0) {
+    const std::int64_t row =
+        rows.matrix * kHalves * features + order.first + first_feature * order.step;
+    low_rank.add(shrunk, first_row, job.w1.b + row * rank, order.half_step * rank,
+                 order.step * rank, features - first_feature, rank);
   }
 
   const ActivationParams params = weights.activation_params[rows.weight_row];
+  const float* scales = weights.expert_scales[rows.weight_row].scales;
+  const float own_scales[] = {scales[0], scales[1]};
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     const std::int64_t pair = Rows::of_group(rows.pair, first_row / 8 + lower);
-    if (places[lower] < 0) continue;
-    if (job.delta != nullptr) {
+    const float own_factor = Rows::of_group(factor, first_row / 8 + lower);
+    if (!present[lower]) continue;
+    float z[kHalves][8];
+#pragma unroll
+    for (int i = 0; i < 8 * kHalves; ++i) {
+      z[i / 8][i % 8] = value_at(raw[i / 8][lower], i % 8) * own_scales[i / 8];
+    }
+    if (weights.has_row_terms) {
 #pragma unroll
       for (int i = 0; i < 8 * kHalves; ++i) {
-        const Half order(weights, job.gate_up, i / 8);
-        z[i / 8][lower][i % 8] += decode_bf16(
-            job.delta[pair * kHalves * features + order.first + (feature + i % 8) * order.step]);
+        const RowTerms terms = weights.terms_of(rows.weight_row, i / 8, feature)[i % 8];
+        z[i / 8][i % 8] = z[i / 8][i % 8] * terms.scale + terms.bias;
       }
     }
+    if (job.delta != nullptr) {
+      const std::uint16_t* delta = job.delta + pair * kHalves * features + order.first;
+#pragma unroll
+      for (int i = 0; i < 8 * kHalves; ++i) {
+        z[i / 8][i % 8] +=
+            decode_bf16(delta[i / 8 * order.half_step + (feature + i % 8) * order.step]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kHalves; ++i) {
+      z[i / 8][i % 8] += low_rank.at(i / 8, lower, i % 8) * own_factor;
+    }
     Words<4> h;
-    with_activation(weights.activation, [&](auto kind) {
+    const auto apply = [&](auto kind) {
       if constexpr (is_gated(kind) == (kHalves == 2)) {
         const auto of = [&](int i) {
-          return moefuse::activate<kind>(z[0][lower][i], z[kHalves - 1][lower][i], params);
+          return moefuse::activate<kind>(z[0][i], z[kHalves - 1][i], params);
         };
 #pragma unroll
         for (int i = 0; i < 4; ++i) h.word[i] = round_pair(of(2 * i), of(2 * i + 1));
       }
-    });
-    *reinterpret_cast<Words<4>*>(step.h + std::int64_t{places[lower]} * features + feature) = h;
-    if (job.h != nullptr) *reinterpret_cast<Words<4>*>(job.h + pair * features + feature) = h;
+    };
+    if (weights.activation == ActivationKind::kSwiglu) {
+      apply(std::integral_constant<ActivationKind, ActivationKind::kSwiglu>{});
+    } else {
+      with_activation(weights.activation, apply);
+    }
+    const int row = first_row + 8 * lower + lane() / 4;
+    *reinterpret_cast<Words<4>*>(chunk_of_h + row * pitch_of_h(features) +
+                                 feature % kAdapterChunk) = h;
   }
 }
 
-// A block takes a tile and a chunk of features from x to A2 * h.
+// Writes the chunk in the form that GEMM2 reads. Sixteen lanes hold a scale block.
+__device__ __forceinline__ void store_h(const AdapterWork& work, const Activate& step,
+                                        const Rows& rows, int place, int begin, int end) {
+  using Kind = GemmOutput::Kind;
+  const GemmOutput& out = step.h;
+  const int features = step.weights.features;
+  float scale = out.kind == Kind::kFp8Static ? __fdividef(1.0F, *out.static_scale) : 1.0F;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < kAdapterTileRows; row += kWarps) {
+    const std::int64_t target = __shfl_sync(kAllLanes, place, row);
+    const std::int64_t pair = __shfl_sync(kAllLanes, rows.pair, row);
+    if (pair < 0) continue;
+#pragma unroll 1
+    for (int first = begin; first < end; first += 256) {
+      const int feature = first + 8 * lane();
+      const bool inside = feature < end;
+      const Words<4> h =
+          load_if<4>(inside, chunk_of_h + row * pitch_of_h(features) + feature - begin);
+      if (inside && work.job.h != nullptr) {
+        *reinterpret_cast<Words<4>*>(work.job.h + pair * features + feature) = h;
+      }
+      const std::int64_t piece = (target * features + feature) / 8;
+      if (out.kind == Kind::kBf16) {
+        if (inside) reinterpret_cast<Words<4>*>(out.rows)[piece] = h;
+        continue;
+      }
+      const Words<2> codes = out.kind == Kind::kFp8Block ? mma::quantize_piece<true>(h, scale)
+                                                         : mma::quantize_piece<false>(h, scale);
+      if (inside) reinterpret_cast<Words<2>*>(out.rows)[piece] = codes;
+      if (inside && out.kind == Kind::kFp8Block && feature % kFp8BlockColumns == 0) {
+        out.block_scales[target * ceil_div(features, kFp8BlockColumns) +
+                         feature / kFp8BlockColumns] = scale;
+      }
+    }
+  }
+}
+
+// A block takes a tile and a chunk of features from x to h and A2 * h. Its steps are too short to
+// hide the memory's latency, so it asks L2 for their operands well before.
 template <int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     activate_kernel(const __grid_constant__ AdapterWork work,
                     const __grid_constant__ Activate step) {
   __shared__ __align__(8) Shrunk shrunk;
-  const auto& [a1, b1, rank1] = work.job.w1;
-  const auto& [a2, b2, rank2] = work.job.w2;
+  const LowRank& w1 = work.job.w1;
+  const LowRank& w2 = work.job.w2;
   const int features = step.weights.features;
   const int chunk = blockIdx.x % work.chunks;
   const int begin = chunk * kAdapterChunk;
@@ -142,35 +196,57 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int place = rows.pair < 0 || step.places == nullptr ? rows.pair : step.places[rows.pair];
     const float factor =
         step.weighted && token >= 0 ? work.routes.weight(token, rows.pair % slots) : 1.0F;
+    const auto prefetch_z = [&](int first) {
+      const int half = threadIdx.x / 32;
+      const bool alternates = step.z.strip_stride > kStripRows;
+      if (place < 0 || first >= end || half >= (alternates ? 1 : kHalves)) return;
+      prefetch_run(raw_at(step.z, place, first) + half * step.z.half_stride,
+                   min(end - first, kThreads) * (alternates ? 4 : 2));
+    };
+    if (threadIdx.x < 2) {
+      prefetch_to_l2(threadIdx.x == 0 ? static_cast<const void*>(step.weights.activation_params +
+                                                                 rows.weight_row)
+                                      : step.weights.expert_scales + rows.weight_row);
+    }
     if (rows.matrix >= 0) {
-      const std::uint16_t* a = a1 + rows.matrix * rank1 * work.hidden;
-      if (work.chunks == 1 && __popc(rows.mask) <= 4) {
-        prefetch(a, 2 * rank1 * work.hidden);
-        prefetch(b1 + rows.matrix * kHalves * features * rank1, 2 * kHalves * features * rank1);
-        prefetch(a2 + rows.matrix * rank2 * features, 2 * rank2 * features);
+      const std::uint16_t* a = w1.a + rows.matrix * w1.rank * work.hidden;
+      if (!(work.variant & 1)) {
+        prefetch(a, work.hidden, w1.rank, work.hidden);
+        const Order order(work.job.gate_up, kHalves, features);
+        prefetch(w1.b + (rows.matrix * kHalves * features + begin * order.step) * w1.rank,
+                 (end - begin) * order.step * w1.rank, kHalves / order.step, features * w1.rank);
+        prefetch(w2.a + rows.matrix * w2.rank * features + begin, end - begin, w2.rank, features);
       }
-      shrink(step.x, token, a, rank1, work.hidden, 0, work.hidden,
+      if (!(work.variant & 2)) prefetch_z(begin);
+      if (work.variant & 4) {
+        for (int first = begin + kThreads; first < end; first += kThreads) prefetch_z(first);
+      }
+      shrink(step.x, work.hidden, token, a, work.hidden, w1.rank, work.hidden,
              [&](int row, int at, float2 two) {
                *reinterpret_cast<std::uint32_t*>(&shrunk[row][at]) = round_pair(two.x, two.y);
              });
     }
     wait_for_predecessor();
 #pragma unroll 1
-    for (int feature = begin + threadIdx.x / 32 * 32; feature < end; feature += kThreads) {
+    for (int first = begin; first < end; first += kThreads) {
+      if (!(work.variant & 6)) prefetch_z(first + kThreads);
+      const int feature = first + threadIdx.x / 32 * 32;
 #pragma unroll 1
-      for (int row = 0; row < kAdapterTileRows; row += 16) {
+      for (int row = 0; row < kAdapterTileRows && feature < end; row += 16) {
         if ((rows.mask >> row & 0xFFFF) == 0) continue;
         activate_patch<kHalves>(work, step, rows, shrunk, place, factor, row, feature);
       }
     }
-    if (rows.matrix < 0) return;
     __syncthreads();
-    shrink(step.h, place, a2 + rows.matrix * rank2 * features, rank2, features, begin, end,
+    store_h(work, step, rows, place, begin, end);
+    if (rows.matrix < 0) return;
+    shrink(chunk_of_h, pitch_of_h(features), rows.pair < 0 ? -1 : lane(),
+           w2.a + rows.matrix * w2.rank * features + begin, features, w2.rank, end - begin,
            [&](int row, int at, float2 two) {
              const std::int64_t pair = __shfl_sync(kAllLanes, rows.pair, row);
              if (pair < 0) return;
-             *reinterpret_cast<float2*>(work.shrunk_h + (pair * work.chunks + chunk) * rank2 + at) =
-                 two;
+             *reinterpret_cast<float2*>(work.shrunk_h + (pair * work.chunks + chunk) * w2.rank +
+                                        at) = two;
            });
   });
   // Even an idle block waits: the successor takes this kernel's end for all earlier ones'.
@@ -189,7 +265,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   for_each_adapter(work, blockIdx.x / parts, [&](const Rows& rows) {
     if (rows.matrix < 0) return;
     const std::uint16_t* b = work.job.w2.b + rows.matrix * work.hidden * rank;
-    prefetch(b + begin * rank, 2 * (end - begin) * rank);
+    prefetch(b + std::int64_t{begin} * rank, (end - begin) * rank);
+    if (rows.pair >= 0 && threadIdx.x < 32 && !(work.variant & 16)) {
+      prefetch_run(y + std::int64_t{rows.pair} * work.hidden + begin, 2 * (end - begin));
+    }
     wait_for_predecessor();
     const std::int64_t own = __shfl_sync(kAllLanes, rows.pair, threadIdx.x / 8);
     for (int at = threadIdx.x % 8 * 2; at < rank; at += kRankStep) {
@@ -216,18 +295,19 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         values[i] = load_if<4>(pairs[i] >= 0 && column < end, row_of(i));
-        if (pairs[i] >= 0 && column + kThreads < end) prefetch_to_l2(row_of(i) + kThreads);
+        if ((work.variant & 16) && pairs[i] >= 0 && column + kThreads < end)
+          prefetch_to_l2(row_of(i) + kThreads);
       }
 #pragma unroll
       for (int row = 0; row < kAdapterTileRows; row += 16) {
         if ((rows.mask >> row & 0xFFFF) == 0) continue;
-        Expanded low_rank;
-        low_rank.add(shrunk, row, b + std::int64_t{first} * rank, rank, end - first, rank);
+        Expanded<1> low_rank;
+        low_rank.add(shrunk, row, b + std::int64_t{first} * rank, 0, rank, end - first, rank);
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
           const int group = row / 8 + lower;
           const auto sum = [&](int i) {
-            return value_at(values[group], i) + low_rank.at(lower, i);
+            return value_at(values[group], i) + low_rank.at(0, lower, i);
           };
           Words<4> sums;
 #pragma unroll
@@ -245,6 +325,12 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 using adapters::kThreads;
 
+void configure_adapter_kernels() {
+  for (const auto kernel : {adapters::activate_kernel<1>, adapters::activate_kernel<2>}) {
+    allow_shared_memory(kernel, 2 * kAdapterTileRows * adapters::pitch_of_h(kAdapterChunk));
+  }
+}
+
 const ExpertScales* unit_scales() {
   void* address = nullptr;
   check(cudaGetSymbolAddress(&address, adapters::unit_table), "finding a table");
@@ -259,12 +345,18 @@ void write_keys(const AdapterWork& work, int groups, std::int32_t* keys, const Q
 void activate(const AdapterWork& work, const Activate& step, const Queue& queue) {
   launch("adapters of W1",
          step.weights.gated ? adapters::activate_kernel<2> : adapters::activate_kernel<1>,
-         {static_cast<unsigned>(work.tiles.capacity) * work.chunks, kThreads}, queue, work, step);
+         {static_cast<unsigned>(work.tiles.capacity) * work.chunks, kThreads,
+          sizeof(std::uint16_t) * kAdapterTileRows * adapters::pitch_of_h(step.weights.features)},
+         queue, work, step);
 }
 
 // Few tiles are cut finer, to have work for every multiprocessor.
 void expand(const AdapterWork& work, std::uint16_t* y, const Queue& queue) {
-  const int columns = work.tiles.capacity <= 128 ? kThreads : 4 * kThreads;
+  const int columns = work.tiles.capacity <= 128 ? kThreads
+                                                 : (work.variant & 32   ? 2
+                                                    : work.variant & 64 ? 8
+                                                                        : 4) *
+                                                       kThreads;
   launch("adapters of W2", adapters::expand_kernel,
          {static_cast<unsigned>(work.tiles.capacity) * ceil_div(work.hidden, columns), kThreads},
          queue, work, y, columns);

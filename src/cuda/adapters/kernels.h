@@ -33,6 +33,7 @@ struct AdapterWork {
   // A tile has one expert, and mostly one adapter. Without entries, each pair is a tile.
   TileList tiles;
   float* shrunk_h = nullptr;  // [pairs, chunks, W2's rank]
+  int variant = 0;
 };
 
 struct Activate {
@@ -40,9 +41,12 @@ struct Activate {
   const std::uint16_t* x = nullptr;
   bool weighted = false;
   RawSums z;
-  std::uint16_t* h = nullptr;
+  GemmOutput h;
   const int* places = nullptr;  // Each pair's row of z and h, unless that is its own number.
 };
+
+// Once for each device.
+void configure_adapter_kernels();
 
 // Scales of 1 for any number of experts, on the current device.
 const ExpertScales* unit_scales();

@@ -50,7 +50,8 @@ __device__ __forceinline__ void for_each_adapter(const AdapterWork& work, int ti
   const TileList& tiles = work.tiles;
   int pair = lane() == 0 ? tile : -1;
   if (tiles.entries != nullptr) {
-    const Task task = tiles.task(tile, 1);
+    // What the GEMM wrote last is still in L2.
+    const Task task = tiles.task(work.variant & 8 ? tile : tiles.capacity - 1 - tile, 1);
     pair = lane() < task.rows ? tiles.pairs[task.first_row + lane()] : -1;
   }
   const int first = __shfl_sync(kAllLanes, pair, 0);
@@ -73,22 +74,36 @@ __device__ __forceinline__ void for_each_adapter(const AdapterWork& work, int ti
   }
 }
 
-// The block asks L2 for `bytes` that it will soon read.
-__device__ __forceinline__ void prefetch(const void* from, int bytes) {
+// One thread asks L2 for `bytes`, a multiple of 16, that the block will soon read.
+__device__ __forceinline__ void prefetch_run(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
 #pragma unroll 1
-  for (int at = threadIdx.x * 128; at < bytes; at += kThreads * 128) {
-    prefetch_to_l2(static_cast<const char*>(from) + at);
+  for (int at = 0; at < bytes; at += 128) prefetch_to_l2(static_cast<const char*>(from) + at);
+#endif
+}
+
+// The same for `rows` rows of `values`, `pitch` apart, by the whole block.
+__device__ __forceinline__ void prefetch(const std::uint16_t* from, int values, int rows = 1,
+                                         int pitch = 0) {
+  constexpr int kRun = 1024;
+  const int runs = ceil_div(values, kRun);
+#pragma unroll 1
+  for (int index = threadIdx.x; index < rows * runs; index += kThreads) {
+    const int at = index % runs * kRun;
+    prefetch_run(from + std::int64_t{index / runs} * pitch + at, 2 * min(values - at, kRun));
   }
 }
 
 static __shared__ float2 shares[kWarps][kAdapterTileRows][kRankStep / 2];
 
-// The block multiplies columns [begin, end) of `input` by those of A [rank, width], and calls
-// store(row, place in the rank, two sums). `source` is the lane's row of the input, or -1.
+// The block multiplies `depth` columns of `input` by those of A, and calls store(row, place in the
+// rank, two sums). `source` is the lane's row of the input, or -1.
 template <typename Store>
-__device__ __forceinline__ void shrink(const std::uint16_t* input, int source,
-                                       const std::uint16_t* a, int rank, int width, int begin,
-                                       int end, const Store& store) {
+__device__ __forceinline__ void shrink(const std::uint16_t* input, int pitch, int source,
+                                       const std::uint16_t* a, int width, int rank, int depth,
+                                       const Store& store) {
   const int warp = threadIdx.x / 32;
   int sources[4];
 #pragma unroll
@@ -98,7 +113,7 @@ __device__ __forceinline__ void shrink(const std::uint16_t* input, int source,
     const std::uint16_t* a_row = a + std::int64_t{first + lane() / 4} * width;
     float sums[2][2][4] = {};
 #pragma unroll 1
-    for (int at = begin + 64 * warp; at < end; at += 64 * kWarps) {
+    for (int at = 64 * warp; at < depth; at += 64 * kWarps) {
       Words<4> rows[2][4];
       Words<4> ranks[2][2];
 #pragma unroll
@@ -106,12 +121,12 @@ __device__ __forceinline__ void shrink(const std::uint16_t* input, int source,
         const int column = at + 32 * step + lane() % 4 * 8;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          rows[step][i] = load_if<4>(column < end && sources[i] >= 0,
-                                     input + std::int64_t{sources[i]} * width + column);
+          rows[step][i] = load_if<4>(column < depth && sources[i] >= 0,
+                                     input + std::int64_t{sources[i]} * pitch + column);
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          ranks[step][i] = load_if<4>(column < end, a_row + 8 * i * width + column);
+          ranks[step][i] = load_if<4>(column < depth, a_row + 8 * i * width + column);
         }
       }
 #pragma unroll
@@ -143,33 +158,36 @@ __device__ __forceinline__ void shrink(const std::uint16_t* input, int source,
   }
 }
 
-// A lane's results for 16 rows and 32 features: eight neighbouring features, from 8 * (lane % 4),
-// of row lane / 4 and of the row eight below.
+// A lane's results for 16 rows and 32 features of each of kParts matrices: eight neighbouring
+// features, from 8 * (lane % 4), of row lane / 4 and of the row eight below.
+template <int kParts>
 struct Expanded {
-  float sums[4][4] = {};
+  float sums[kParts][4][4] = {};
 
-  __device__ __forceinline__ float at(int lower, int feature) const {
-    return sums[feature / 2][2 * lower + feature % 2];
+  __device__ __forceinline__ float at(int part, int lower, int feature) const {
+    return sums[part][feature / 2][2 * lower + feature % 2];
   }
 
-  // Adds shrunk rows, from `first_row`, times B. Feature i < `features` has its row at b + i *
-  // step.
+  // Adds shrunk rows, from `first_row`, times B. Feature i < `features` has its row at
+  // b + part * part_step + i * step.
   __device__ __forceinline__ void add(const Shrunk& shrunk, int first_row, const std::uint16_t* b,
-                                      int step, int features, int rank) {
-    const int feature = lane() / 8 * 8 + lane() / 4 % 2;
+                                      int part_step, int step, int features, int rank) {
+    const int own = lane();
+    const int feature = own / 8 * 8 + own / 4 % 2;
 #pragma unroll 1
-    for (int at = lane() % 4 * 4; at < rank; at += kRankStep) {
-      const Words<2> upper = load_if<2>(true, &shrunk[first_row + lane() / 4][at]);
-      const Words<2> lower = load_if<2>(true, &shrunk[first_row + 8 + lane() / 4][at]);
-      Words<2> weights[4];
+    for (int at = own % 4 * 4; at < rank; at += kRankStep) {
+      Words<2> weights[kParts][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        weights[i] = load_if<2>(feature < features, b + (feature + 2 * i) * step + at);
+      for (int i = 0; i < 4 * kParts; ++i) {
+        weights[i / 4][i % 4] = load_if<2>(
+            feature < features, b + (i / 4 * part_step + (feature + i % 4 * 2) * step + at));
       }
+      const Words<2> upper = load_if<2>(true, &shrunk[first_row + own / 4][at]);
+      const Words<2> lower = load_if<2>(true, &shrunk[first_row + 8 + own / 4][at]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        mma_bf16(sums[i], {upper.word[0], lower.word[0], upper.word[1], lower.word[1]},
-                 weights[i].word[0], weights[i].word[1]);
+      for (int i = 0; i < 4 * kParts; ++i) {
+        mma_bf16(sums[i / 4][i % 4], {upper.word[0], lower.word[0], upper.word[1], lower.word[1]},
+                 weights[i / 4][i % 4].word[0], weights[i / 4][i % 4].word[1]);
       }
     }
   }

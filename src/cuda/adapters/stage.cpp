@@ -35,6 +35,7 @@ void AdapterStage::bind() {
   const bool is_one_matrix =
       !w1.gated || is_packed(w1.policy) ||
       (w1.data[1] == w1.data[0] + half_bytes && w1.expert_stride[0] == 2 * half_bytes);
+  configure_adapter_kernels();
   plains_.clear();
   for (int half = 0; half < (is_one_matrix ? 1 : 2); ++half) {
     Problem problem = problem_;
@@ -43,6 +44,7 @@ void AdapterStage::bind() {
     plain.features *= is_one_matrix ? w1.halves() : 1;
     plain.activation = ActivationKind::kIdentity;
     plain.expert_scales = unit_scales();
+    plain.has_row_terms = false;
     plain.row_terms = nullptr;
     plain.data[0] = plain.data[1] = w1.data[half];
     if (w1.strip_scales != nullptr) plain.strip_scales = w1.scales_of(0, half, 0);
@@ -89,6 +91,7 @@ void AdapterStage::run(Chain& chain, const RouteTable& stored, double gpu_share)
                    .chunks = ceil_div(spec.intermediate, kAdapterChunk),
                    .tiles = {.capacity = pairs},
                    .shrunk_h = space.shrunk_h};
+  if (const char* v = getenv("VARIANT")) work.variant = atoi(v);
   if (pairs > kMostUnsortedPairs) {
     const int groups = groups_of(spec, pass.adapters);
     const int keys = groups * (pass.routes.routed_experts + pass.routes.shared_experts);
@@ -118,7 +121,8 @@ void AdapterStage::run(Chain& chain, const RouteTable& stored, double gpu_share)
   for (std::size_t half = 0; half < plains_.size(); ++half) {
     Gemm gemm = first.gemm;
     gemm.weights = plains_[half]->problem.gemms[0];
-    gemm.output.rows = reinterpret_cast<std::uint8_t*>(z.data + half * z.half_stride);
+    gemm.output = {.rows = reinterpret_cast<std::uint8_t*>(z.data + half * z.half_stride),
+                   .sorted = first.gemm.output.sorted};
     if (gemm.ticket != nullptr) gemm.ticket += 2 * half;
     const Family& family = plains_[half]->planner.family_of(pass.tactic);
     family.launch({.family = family,
@@ -131,8 +135,7 @@ void AdapterStage::run(Chain& chain, const RouteTable& stored, double gpu_share)
   }
   activate(work,
            {w1, converts_x ? space.x : reinterpret_cast<const std::uint16_t*>(pass.x.data),
-            spec.weight_on_input, z, reinterpret_cast<std::uint16_t*>(first.gemm.output.rows),
-            chain.places()},
+            spec.weight_on_input, z, first.gemm.output, chain.places()},
            queue);
 
   Launch second = chain.gemm2();
