@@ -25,9 +25,6 @@ _ROUNDED_OPERANDS = 2.0**-7
 # Those hold up to this many terms. Tensor cores truncate, so their error grows with the length.
 _TERMS = 4096
 
-# With adapters, a GPU rounds W1 x to BF16 before the weights' own scales.
-_UNSCALED_SUM = 2.0**-8
-
 # The wgmma kernel multiplies h by its scale's approximate reciprocal, so a tie can go either way.
 _RECIPROCAL = 2.0**-21
 
@@ -54,6 +51,15 @@ def _to_bf16(values: torch.Tensor, errors: torch.Tensor) -> tuple[torch.Tensor, 
     """The rounded values, and how far from them those within `errors` may be once rounded."""
     middle, low, high = ((values + side * errors).bfloat16().double() for side in (0, -1, 1))
     return middle, torch.maximum(high - middle, middle - low)
+
+
+def _row_scales(weights: Any, expert: int) -> torch.Tensor:
+    """The factor of each row that is the same for all its columns."""
+    scales = torch.ones(weights.shape[1], dtype=torch.float64, device=weights.device)
+    if getattr(weights, "format", None) == "fp8_channel":
+        return scales * weights.scale[expert].flatten()
+    tensor_scale = getattr(weights, "tensor_scale", None)
+    return scales if tensor_scale is None else scales * tensor_scale[expert]
 
 
 class Pairs:
@@ -144,6 +150,18 @@ class Pairs:
                 self.terms[0, run][mask] += low @ b.T
                 self.step_squares[0, run, 0][mask] += doubt.square() @ b.square().sum(0)
 
+    def _round_unscaled(
+        self, sums: torch.Tensor, errors: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With adapters, a GPU rounds W1 x to BF16 before the weights' tensor or channel scale."""
+        scales = torch.empty_like(sums)
+        for expert, run in self._runs:
+            halves = oracle.gate_and_up(self._arguments, len(sums) == 2, expert, _row_scales)
+            for half, (scale, _) in enumerate(halves[: len(sums)]):
+                scales[half, run] = scale
+        rounded, doubt = _to_bf16(sums / scales, errors / scales)
+        return rounded * scales, doubt * scales
+
     def _first_gemm(
         self, rows: torch.Tensor, added: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -162,7 +180,7 @@ class Pairs:
         errors = fraction * norms.sqrt()
         if added is not None:
             if self._on_gpu:
-                errors += _UNSCALED_SUM * sums.abs()
+                sums, errors = self._round_unscaled(sums, errors + _FP32_SUM * sums.abs())
             for total, part in zip((biases, errors), added, strict=True):
                 total += torch.stack(oracle.halves(self._arguments, gated, part.T)).mT[: len(sums)]
         sums += biases
