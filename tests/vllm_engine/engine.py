@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 
+import pytest
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -12,6 +13,7 @@ from engine_tools import LIMIT
 from vllm_engine import ON_GPU
 
 FP8_LIMIT = 0.08  # A GPU gives FP8 weights FP8 activations.
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from checkpoint_tools import Draft, random_model
+from vllm_engine import ON_GPU
 from vllm_engine.engine import LIMIT, assert_right, routed_error, running, the_worker
 
 FORMATS = {
@@ -105,12 +106,15 @@ def test_two_ranks_share_an_odd_number_of_groups_and_add_the_bias_once(checkpoin
         assert_right(llm, expected)
 
 
-def test_a_compiled_model_is_right(checkpoint, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3moe-ct-nvfp4", "mixtral-bf16", "kimik2-ct-int4-g32"])
+def test_a_compiled_model_is_right(checkpoint, monkeypatch, name):
     """On a CPU, Dynamo traces the plugin itself. This variable spares the run Inductor."""
     monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
-    folder, expected = checkpoint("qwen3moe-ct-nvfp4")
-    with running(folder, enforce_eager=False, kernel_config={"enable_jit_warmup": False}) as llm:
+    folder, expected = checkpoint(name)
+    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
+    options |= {"compilation_config": {}} if ON_GPU else {}  # vLLM's defaults.
+    with running(folder, **options) as llm:
         assert_right(llm, expected)
         assert the_worker(llm).get_model().model.compiled
 

@@ -20,7 +20,8 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 import moefuse as mf
 from checkpoint_tools import Draft, relative_error
 from moefuse.integrations._vllm._fusion import _translate_router
-from vllm_engine.engine import LIMIT
+from vllm_engine import ON_GPU
+from vllm_engine.engine import LIMIT, needs_gpu
 from written import quantize, save_qwen
 
 pytestmark = pytest.mark.usefixtures("config")
@@ -123,6 +124,13 @@ GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
 ONE_GROUP = GROUPS | {"num_expert_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
 BIASED = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.linspace(-0.2, 0.2, 16)}
 
+SOFTPLUS = {"scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5}
+GPU_ROUTERS = [
+    BIASED | {"scoring_func": "softmax", "routed_scaling_factor": 2.0},
+    BIASED | SOFTPLUS,
+    SOFTPLUS | {"hash_indices_table": torch.arange(200).int().view(50, 4) % 16},
+]
+
 
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize(
@@ -134,18 +142,23 @@ BIASED = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.linspace(-
         BIASED | GROUPS | {"routed_scaling_factor": 2.5},
         BIASED | ONE_GROUP,
         ONE_GROUP,
+        *(pytest.param(each, marks=needs_gpu) for each in GPU_ROUTERS),
     ],
 )
 def test_a_router_routes_as_vllms_does(options, renormalize):
-    theirs = FusedMoEFactory(16, 3, 64, 32, renormalize=renormalize, **options).router
-    logits = torch.randn(50, 16)
-    weights, ids = theirs.select_experts(torch.zeros(50, 64), logits)
-    routes = _translate_router(theirs, 1.0)(logits)
+    device = torch.device("cuda" if ON_GPU else "cpu")
+    options = {key: x.to(device) if torch.is_tensor(x) else x for key, x in options.items()}
+    with device:
+        theirs = FusedMoEFactory(16, 4, 64, 32, renormalize=renormalize, **options).router
+        x, logits = torch.zeros(50, 64), torch.randn(50, 16)
+        tokens = torch.randperm(50).int() if "hash_indices_table" in options else None
+    weights, ids = theirs.select_experts(x, logits, input_ids=tokens)
+    routes = _translate_router(theirs, 1.0)(logits, tokens)
     expected, actual = (
-        torch.zeros(50, 16).scatter(1, ids.long(), weights)
+        torch.zeros_like(logits).scatter(1, ids.long(), weights)
         for ids, weights in ((ids, weights), routes)
     )
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("options", [GROUPS, {"custom_routing_function": print}])

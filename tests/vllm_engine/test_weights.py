@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from checkpoint_tools import Draft
-from vllm_engine import ON_GPU
-from vllm_engine.engine import FP8_LIMIT, assert_right, logits_error, running, the_worker
+from vllm_engine.engine import FP8_LIMIT, assert_right, logits_error, needs_gpu, running, the_worker
 
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
 # Between them: in-place and packed rows, shared experts, and a bias that nothing loads.
 RELOADS = [
     ("deepseekv3-fp8-block", "direct"),
