@@ -150,10 +150,11 @@ def test_experts_that_are_not_supported_stop_the_engine(model, tmp_path):
         run(draft.save(tmp_path))
 
 
-def test_an_expert_that_was_not_loaded_stops_the_engine(model, tmp_path):
+@pytest.mark.parametrize("role", ["weight_packed", "weight_scale", "weight_global_scale"])
+def test_an_expert_that_was_not_loaded_stops_the_engine(model, tmp_path, role):
     draft, _ = model("qwen3-ct-nvfp4")
-    del draft.tensors["model.layers.0.mlp.experts.2.down_proj.weight_packed"]
-    with stops("loaded nothing into w2_weight_packed for 1 of this rank's 4 experts"):
+    del draft.tensors[f"model.layers.0.mlp.experts.2.down_proj.{role}"]
+    with stops(f"loaded nothing into w2_{role} for 1 of this rank's 4 experts"):
         run(draft.save(tmp_path))
 
 

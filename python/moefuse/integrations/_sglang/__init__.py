@@ -35,7 +35,7 @@ def install() -> None:
     if read_settings().expert_memory:  # A mistake shows before any model is fetched.
         raise refusal(EXPERT_MEMORY)
 
-    from moefuse.integrations._sglang import _method, _options
+    from moefuse.integrations._sglang import _hooks, _options
 
     _options.install()
-    _method.install()
+    _hooks.install()

@@ -33,6 +33,8 @@ def translate_activation(config: Any) -> Activation:
             return Activation("swiglu", alpha=alpha, beta=config.gemm1_beta, limit=limit)
         case "situ", True, ["gemm1_clamp_limit"] | ["gemm1_alpha", "gemm1_clamp_limit"]:
             return Activation("situ", alpha=_SITU_BETA if alpha is None else alpha, beta=limit)
+        case "relu2", False, ["gemm1_clamp_limit"]:
+            return Activation("clamped_relu2", limit=limit)
     kind = "gated" if config.is_gated else "non-gated"
     raise NotImplementedError(f"the {kind} activation {config.activation} with constants {given}")
 

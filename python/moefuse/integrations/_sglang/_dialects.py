@@ -11,10 +11,20 @@ from moefuse.checkpoints import _floats
 from moefuse.checkpoints._dialects import Reader
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._int4 import read_awq, read_compressed_tensors, read_gptq
-from moefuse.integrations._engines._weights import read_fp8_shard, read_plain, require
+from moefuse.integrations._engines._weights import (
+    Stacks,
+    expert_parameters,
+    is_read,
+    read_fp8_shard,
+    read_plain,
+    require,
+)
+from moefuse.integrations._sglang._activations import row_order
 from moefuse.integrations._sglang._loading import accept_packed_names, transpose_zero_points
 
 Change = Callable[[torch.Tensor], torch.Tensor]
+_MX_GROUP = 32
+_ONLINE = "experts that SGLang quantises as it loads them"
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,22 @@ class Dialect:
     unused: Collection[str] = ()  # Roles that hold nothing of their own.
     prepare: Callable[[Any], None] = lambda layer: None  # Once the layer has its parameters.
     output_axis: int = 0
+
+    def loaded(self, layer: Any) -> dict[str, torch.Tensor]:
+        """The layer's parameters that the experts are made from."""
+        return {
+            name: parameter.data
+            for name, parameter in expert_parameters(layer).items()
+            if is_read(name) and name.partition("_")[2] not in self.unused
+        }
+
+    def stacks(self, layer: Any, name: str, width: int) -> Stacks:
+        tensors = {}
+        for key, tensor in self.loaded(layer).items():
+            restore = self.restore.get(key.partition("_")[2], torch.Tensor.detach)
+            tensors[key.replace("weight_bias", "bias")] = restore(tensor)
+        order = row_order(layer.moe_runner_config)
+        return Stacks(name, tensors, self.read, layer.hidden_size, width, order, self.output_axis)
 
 
 def fp8_step(layer: Any) -> int:
@@ -44,7 +70,7 @@ def _exponents(scales: torch.Tensor) -> torch.Tensor:
 
 def _fp8(method: Any, layer: Any) -> Dialect:
     if not method.quant_config.is_checkpoint_fp8_serialized:
-        raise NotImplementedError("experts that SGLang quantises as it loads them")
+        raise NotImplementedError(_ONLINE)
     if method.is_fp4_expert:
         return Dialect(_floats.read, {"weight_scale_inv": _exponents})
     if method.use_mxfp8 or not method.block_quant:
@@ -56,19 +82,23 @@ def _fp8(method: Any, layer: Any) -> Dialect:
 
 
 def _mxfp4(method: Any, layer: Any) -> Dialect:
+    width = layer.intermediate_size_per_partition
+    # Only gpt-oss's loader gives each rank whole groups.
+    if width % _MX_GROUP and row_order(layer.moe_runner_config) != "interleaved":
+        raise NotImplementedError(f"MXFP4 experts that are cut inside a group, to width {width}")
     unused = ["weight_packed"] if layer.with_bias else ["weight_packed", "weight_bias"]
     return Dialect(_floats.read, unused=unused, prepare=accept_packed_names)
 
 
 def _modelopt(method: Any, layer: Any, format: str) -> Dialect:
     if not getattr(method.quant_config, f"is_checkpoint_{format}_serialized"):
-        raise NotImplementedError("experts that SGLang quantises as it loads them")
+        raise NotImplementedError(_ONLINE)
     return Dialect(_floats.read)
 
 
 def _quark(scheme: Any, layer: Any) -> Dialect:
     if not scheme.is_checkpoint_mxfp4_serialized or scheme.dequantization_config:
-        raise NotImplementedError("experts that SGLang quantises as it loads them")
+        raise NotImplementedError(_ONLINE)
     return Dialect(_floats.read)
 
 

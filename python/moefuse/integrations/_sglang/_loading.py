@@ -3,41 +3,32 @@
 Its models skip a checkpoint's tensor in silence if no parameter has the name that they expect.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from moefuse._expert_rows import as_rows
 from moefuse.integrations._engines._weights import expert_parameters
 
 _MARK = b"nothing is here."
 
 
-def _heads(layer: Any) -> dict[str, torch.Tensor]:
-    """The first bytes of each expert's codes, for W1 and W2."""
-    parameters = expert_parameters(layer)
-    largest = (
-        max((name for name in parameters if name.startswith(w)), key=lambda n: parameters[n].nbytes)
-        for w in ("w13_", "w2_")
-    )
-    return {
-        name: parameters[name].data.flatten(1).view(torch.uint8)[:, : len(_MARK)]
-        for name in largest
-    }
+def _heads(stack: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first bytes of each expert's part, and as much of the mark."""
+    heads = as_rows(stack)[:, : len(_MARK)]
+    return heads, heads.new_tensor(list(_MARK[: heads.shape[1]]))
 
 
-def _mark(like: torch.Tensor) -> torch.Tensor:
-    return like.new_tensor(list(_MARK))
+def mark_unloaded(stacks: Mapping[str, torch.Tensor]) -> None:
+    for heads, mark in map(_heads, stacks.values()):
+        heads.copy_(mark)
 
 
-def mark_unloaded(layer: Any) -> None:
-    for heads in _heads(layer).values():
-        heads.copy_(_mark(heads))
-
-
-def require_loaded(layer: Any, where: str) -> None:
-    for name, heads in _heads(layer).items():
-        if missing := (heads == _mark(heads)).all(1).nonzero().flatten().tolist():
+def require_loaded(stacks: Mapping[str, torch.Tensor], where: str) -> None:
+    for name, stack in stacks.items():
+        heads, mark = _heads(stack)
+        if missing := (heads == mark).all(1).nonzero().flatten().tolist():
             raise ValueError(
                 f"{where}: SGLang loaded nothing into {name} for {len(missing)} of this rank's "
                 f"{len(heads)} experts, the first being {missing[0]}. The checkpoint lacks them, "
@@ -45,11 +36,11 @@ def require_loaded(layer: Any, where: str) -> None:
             )
 
 
-def settle_dummy_scales(layer: Any) -> None:
+def settle_dummy_scales(stacks: Mapping[str, torch.Tensor]) -> None:
     """SGLang's random values may be negative, and a whole matrix's scale must not be."""
-    for name, parameter in expert_parameters(layer).items():
-        if "scale" in name and parameter.dtype == torch.float32:
-            parameter.data.fill_(1)
+    for name, stack in stacks.items():
+        if "scale" in name and stack.dtype == torch.float32:
+            stack.fill_(1)
 
 
 def accept_packed_names(layer: Any) -> None:

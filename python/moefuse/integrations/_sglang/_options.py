@@ -9,6 +9,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from moefuse.integrations._sglang import refusal
 
 _OFF = (False,)
+_LOAD_FORMATS = (
+    *("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("pt", "npcache", "mistral", "dummy"),
+)
 # The values that the plugin runs with, beside None. Any other moves or edits the experts'
 # parameters, reads weights in a kernel's layout, or wants another kernel.
 _ALLOWED: dict[str, tuple[object, ...]] = {
@@ -17,10 +21,8 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "moe_a2a_backend": ("none", "deepep"),
     "speculative_moe_a2a_backend": ("none", "deepep"),
     "deepep_dispatcher_output_dtype": ("auto", "bf16", "fp8"),
-    "load_format": (
-        *("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-        *("pt", "npcache", "mistral", "dummy"),
-    ),
+    "load_format": _LOAD_FORMATS,
+    "speculative_draft_load_format": _LOAD_FORMATS,
     "startup_weight_load_mode": ("serial",),
     "weight_cache_mode": ("off",),
     "cpu_offload_gb": (0,),
