@@ -5,6 +5,7 @@
 # make asan          runs the CPU tests with AddressSanitizer and UBSan
 # make test-newest   runs the tests that use transformers again, under its newest release
 # make test-vllm     tests the plugin in a vLLM engine on the CPU, in an environment of its own
+# make test-sglang   likewise for SGLang
 # make test-install  installs from a wheel, an sdist and git, and runs the demo from each
 # make lint          runs clang-format, clang-tidy, ruff and mypy
 #
@@ -13,6 +14,7 @@
 
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+SGLANG_VENV ?= .venv-sglang
 BUILD ?= build
 JOBS ?= $(shell nproc)
 SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
@@ -30,7 +32,7 @@ CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build configure demo test test-cpp test-gpu test-install test-newest test-vllm
-.PHONY: sanitize asan lint clean
+.PHONY: test-sglang sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -51,7 +53,7 @@ demo: build
 	PYTHONPATH=python $(PYTHON) -m moefuse demo
 
 # Threads that spin while they wait make small layers very slow on a busy machine.
-test test-cpp test-newest test-vllm asan: export OMP_WAIT_POLICY ?= passive
+test test-cpp test-newest test-vllm test-sglang asan: export OMP_WAIT_POLICY ?= passive
 
 test: test-cpp
 	$(PYTEST)
@@ -91,6 +93,14 @@ test-vllm:
 		-C build-dir=$(BUILD)/vllm -C cmake.define.MOEFUSE_CUDA=OFF
 	MOEFUSE_REQUIRE_VECTORS=1 $(VLLM_VENV)/bin/python -m pytest -q $(PYTEST_ARGS) \
 		-o pythonpath=tests tests/vllm_engine
+
+test-sglang: SGLANG_VERSION = $(shell sed -n 's/^SGLANG_VERSION = //p' python/moefuse/integrations/_sglang/__init__.py)
+test-sglang:
+	python3 -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/python -m pip install --no-warn-conflicts -r .ci/sglang.txt . \
+		-C build-dir=$(BUILD)/sglang -C cmake.define.MOEFUSE_CUDA=OFF
+	$(SGLANG_VENV)/bin/python -m pip install --no-deps --only-binary sglang sglang==$(SGLANG_VERSION)
+	$(SGLANG_VENV)/bin/python -m pytest -q $(PYTEST_ARGS) -o pythonpath=tests tests/sglang_engine
 
 # Without torch's cache, each tensor is an allocation of its own, whose bounds memcheck knows.
 # initcheck must also watch torch's kernels, which write the inputs.

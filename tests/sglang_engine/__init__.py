@@ -17,6 +17,7 @@ os.environ.update(
     SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1",
     SGLANG_FORCE_FUSED_OP_BACKEND="torch",
     TORCHDYNAMO_DISABLE="1",
+    SGLANG_EXPERT_LOCATION_UPDATER_LOG_INPUT="1",
     # Nothing leaves the machine.
     HF_HUB_OFFLINE="1",
     SGLANG_HOST_IP="127.0.0.1",

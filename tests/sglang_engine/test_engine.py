@@ -79,8 +79,10 @@ def test_load_balancing_moves_experts_between_ranks(model, tmp_path, name, trans
     options = {"tp_size": 2, "ep_size": 2, "moe_a2a_backend": transport, "enable_eplb": True}
     options |= {"eplb_rebalance_num_iterations": 2, "ep_num_redundant_experts": 2}
     options |= {"deepep_mode": "low_latency"}  # SGLang counts nothing in its automatic mode.
-    log = assert_right(draft.save(tmp_path / name), expected, rounds=4, **options)
-    assert "rebalance end" in log
+    options |= {"init_expert_location": '{"physical_to_logical_map": [[3, 3, 3, 2, 1, 0]]}'}
+    log = assert_right(draft.save(tmp_path / name), expected, rounds=3, **options)
+    first, *later = re.findall(r"old_physical_to_logical_map=\[(\d, \d, \d)", log)
+    assert first == "3, 3, 3" and set(later) - {first}  # The first rank has got other experts.
 
 
 def test_adaptive_activations_are_bf16_for_few_tokens(model, tmp_path, monkeypatch):

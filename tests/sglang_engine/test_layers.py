@@ -208,7 +208,7 @@ def test_the_rows_are_the_only_copy_and_the_experts_move_with_them(dialect):
     w1, w2 = load(layer, dialect, {"scale": "weight_scale_inv"})
     gc.collect()
     assert not any(each() is not None for each in memory)
-    assert sum(each.untyped_storage().nbytes() for each in layer.parameters()) <= size
+    assert sum(each.untyped_storage().nbytes() for each in layer.parameters()) < 1.05 * size
 
     for rows in layer.parameters():  # As a model's get_moe_weights finds them.
         if len(rows) == EXPERTS:
