@@ -15,6 +15,7 @@ WHOLE_HEADS = {"head_dim": 64}  # Some of SGLang's models ignore the config's.
 GROUPS = {"n_group": 2, "topk_group": 1}
 MODELS = {
     "mixtral-bf16": Sample("mixtral", "bf16", SIZES, config=WHOLE_HEADS),
+    "glm-bf16": Sample("glm4_moe", "bf16", SIZES),
     "gptoss-bf16": Sample("gpt_oss", "bf16", SIZES),
     "mixtral-fp8-tensor": Sample("mixtral", "fp8-tensor", SIZES, config=WHOLE_HEADS),
     "qwen3-fp8-block": Sample("qwen3_moe", "fp8-block", (256, 384, 4, 2)),

@@ -85,6 +85,13 @@ def test_load_balancing_moves_experts_between_ranks(model, tmp_path, name, trans
     assert first == "3, 3, 3" and set(later) - {first}  # The first rank has got other experts.
 
 
+@pytest.mark.skipif(not ON_GPU, reason="SGLang fuses shared experts only on a GPU")
+def test_a_fused_shared_expert_is_not_scaled_with_the_routed_ones(model, tmp_path):
+    draft, expected = model("glm-bf16")
+    log = assert_right(draft.save(tmp_path), expected, disable_shared_experts_fusion=False)
+    assert "shared experts included" in log
+
+
 def test_adaptive_activations_are_bf16_for_few_tokens(model, tmp_path, monkeypatch):
     monkeypatch.setenv("MOEFUSE_ACT_FORMAT", "adaptive")
     monkeypatch.setenv("MOEFUSE_ALLOW_REQUANTIZE", "1")

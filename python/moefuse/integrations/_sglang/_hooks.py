@@ -59,7 +59,8 @@ def _take_over(layer: Any, method: Any) -> None:
         dialect, activation = find_dialect(method, layer), translate_activation(config)
     except NotImplementedError as error:
         raise refusal(error, name_of(layer)) from None
-    method.__class__ = _served_class(type(method))
+    stock: type = type(method)
+    method.__class__ = _served_class(stock)
     method.dialect, method.activation, method.experts = dialect, activation, None
     method.routed_scale = factor
     layer._derived_weight_cache_error = NO_UPDATES  # SGLang's answer to a request for one.
@@ -87,7 +88,8 @@ def _finish_model(runner: Any) -> None:
             _settle_scaling(block, layer)
             plan = experts.plan(1, layer.top_k)
             kind = f"{plan.w1_format} experts with {experts.act_format} activations"
-            kinds[f"{kind} on its {plan.backend} back end"] += 1
+            shared = ", shared experts included" if layer.num_fused_shared_experts else ""
+            kinds[f"{kind} on its {plan.backend} back end{shared}"] += 1
     # A draft model or a stage of a pipeline may well be dense.
     if not kinds and not runner.is_draft_worker and get_parallel().pp_size == 1:
         raise refusal(f"{type(runner.model).__name__}, which has no FusedMoE layer")

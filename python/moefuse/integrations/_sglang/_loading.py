@@ -32,7 +32,8 @@ def require_loaded(stacks: Mapping[str, torch.Tensor], where: str) -> None:
             raise ValueError(
                 f"{where}: SGLang loaded nothing into {name} for {len(missing)} of this rank's "
                 f"{len(heads)} experts, the first being {missing[0]}. The checkpoint lacks them, "
-                "or has names that this model's loader does not know"
+                "or has names that this model's loader does not know. If that is a shared expert "
+                "in another format, pass --disable-shared-experts-fusion"
             )
 
 

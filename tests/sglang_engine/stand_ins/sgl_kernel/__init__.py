@@ -19,3 +19,4 @@ def __getattr__(name):
 for _name in (*_SUBMODULES.split(), "speculative", "utils"):
     sys.modules[f"{__name__}.{_name}"] = _module = ModuleType(f"{__name__}.{_name}")
     _module.__getattr__ = __getattr__
+sys.modules[f"{__name__}.utils"].is_arch_support_pdl = lambda: False
