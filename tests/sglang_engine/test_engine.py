@@ -159,11 +159,19 @@ def test_experts_that_are_not_supported_stop_the_engine(model, tmp_path):
         run(draft.save(tmp_path))
 
 
-@pytest.mark.parametrize("role", ["weight_packed", "weight_scale", "weight_global_scale"])
-def test_an_expert_that_was_not_loaded_stops_the_engine(model, tmp_path, role):
-    draft, _ = model("qwen3-ct-nvfp4")
-    del draft.tensors[f"model.layers.0.mlp.experts.2.down_proj.{role}"]
-    with stops(f"loaded nothing into w2_{role} for 1 of this rank's 4 experts"):
+@pytest.mark.parametrize(
+    ("name", "tensor", "parameter"),
+    [
+        ("qwen3-ct-nvfp4", "down_proj.weight_packed", "w2_weight_packed"),
+        ("qwen3-ct-nvfp4", "up_proj.weight_global_scale", "w13_weight_global_scale"),
+        ("qwen3-fp8-block", "gate_proj.weight_scale_inv", "w13_weight_scale_inv"),
+        ("qwen3-ct-int4-asym", "up_proj.weight_zero_point", "w13_weight_zero_point"),
+    ],
+)
+def test_a_tensor_that_was_not_loaded_stops_the_engine(model, tmp_path, name, tensor, parameter):
+    draft, _ = model(name)
+    del draft.tensors[f"model.layers.0.mlp.experts.2.{tensor}"]
+    with stops(f"did not fill {parameter} for 1 of this rank's 4 experts, the first being 2"):
         run(draft.save(tmp_path))
 
 

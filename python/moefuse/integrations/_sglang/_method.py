@@ -54,7 +54,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
         self.moe_runner_config, self.runner = moe_runner_config, None
         self.load_up_proj_weight_first = False  # A scheme may have set it.
         self.dialect.prepare(layer)
-        mark_unloaded(self.dialect.loaded(layer))
+        mark_unloaded(layer, self.dialect.loaded(layer))
 
     def get_moe_runner_backend(self, layer: Any) -> None:
         """None asks for routes, and not logits, with this rank's own ids."""
@@ -76,7 +76,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
         if get_model().load_format == "dummy":
             settle_dummy_scales(self.dialect.loaded(layer))
         else:
-            require_loaded(self.dialect.loaded(layer), name_of(layer))
+            require_loaded(layer, self.dialect.loaded(layer), name_of(layer))
         self.experts = self._build(layer)
         for name, parameter in expert_parameters(layer).items():
             setattr(layer, name, torch.nn.Parameter(parameter.new_empty(0), requires_grad=False))
