@@ -28,12 +28,14 @@ CURATED = {
     71: {"act_format": "fp8_tensor", "batch_invariant": True, "router_weight": True},
     99: {"act_format": "fp8_token", "shard": "map", "empty_slots": 0.5},
     125: {"router_weight": True, "shared": True, "slice_tokens": 40, "reloaded": True},
+    164: {"tokens": 1, "w1_bias": True, "adapted": "both", "h_out": True, "shared_experts": 2},
     174: {"format": "mxint4", "input": "logits"},
     177: {"format": "mxint4", "input": "logits", "method": "deepseek_v3"},
     180: {"tokens": 1, "router_weight": True, "shared_gate": True, "replayed": True},
     406: {"act_format": "adaptive", "format": "mxfp4", "tokens": 703, "slice_tokens": 229},
     515: {"method": "hash", "unfinalized": True},
     981: {"format": "bf16", "shared_experts": 2, "replayed": True},
+    1042: {"tokens": 1, "format": "fp8_channel", "adapted": "both", "resident_experts": 2},
     1124: {"act_format": "adaptive", "format": "nvfp4", "slice_tokens": 742, "shard": "map"},
     3890: {"act_format": "fp8_block", "intermediate": 32, "tokens": 303},  # Exact ties in h.
 }
