@@ -83,7 +83,7 @@ def test_sleep_keeps_the_rows_or_discards_them_for_a_reload(checkpoint):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["mixtral-bf16", "gptoss-mxfp4"])
+@pytest.mark.parametrize("name", ["mixtral-bf16", "qwen3moe-ct-mxfp4"])
 @pytest.mark.parametrize("option", ["cpu_offload_gb", "offload_group_size"])
 def test_offloaded_rows_are_read_where_vllm_puts_them(checkpoint, name, option):
     folder, expected = checkpoint(name)
@@ -96,7 +96,7 @@ def test_offloaded_rows_are_read_where_vllm_puts_them(checkpoint, name, option):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["gptoss-mxfp4", "deepseekv3-fp8-block"])
+@pytest.mark.parametrize("name", ["qwen3moe-ct-mxfp4", "deepseekv3-fp8-block"])
 def test_experts_in_host_memory_share_the_budget(checkpoint, monkeypatch, name):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     monkeypatch.setenv("MOEFUSE_EXPERT_MEMORY", "1KB")

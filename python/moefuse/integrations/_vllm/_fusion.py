@@ -179,13 +179,14 @@ class Fusion:
         return fusion
 
     def _take_gate(self, block: Any, runner: Any) -> None:
-        gate = runner.gate or getattr(block, _OWN_GATES.get(_name(block), ""), None)
+        gate: Any = runner.gate or getattr(block, _OWN_GATES.get(_name(block), ""), None)
         if self.router is None or not _is_plain_gate(gate, runner.moe_config.hidden_dim):
             return
         self.gate = gate
         self._keep("gate_", gate)
         if runner.gate is None:
-            gate.__class__ = _passing_through(type(gate))
+            stock: type = type(gate)
+            gate.__class__ = _passing_through(stock)
         runner.gate = None
 
     def _take_shared(self, runner: Any) -> None:

@@ -186,8 +186,8 @@ class ServedByMoefuse(FusedMoEMethodBase):
         else:
             self.rows = Rows(parameters, row_bytes, [len(held) for held in self.slices])
         _allow_dummies(parameters)
-        for parameter in parameters.values():
-            parameter.fill_on_reload = True  # What a loader skips must not be left as rows.
+        for parameter in parameters.values():  # What a loader skips must not be left as rows.
+            vars(parameter)["fill_on_reload"] = True
 
     def meet(self, block: Any, runner: Any) -> None:
         if self.has_met_block:
