@@ -26,6 +26,7 @@ OPTIONS = {
     "max_running_requests": 4,
     "disable_radix_cache": True,
     "disable_prefill_cuda_graph": True,
+    "disable_flashinfer_autotune": True,
     "disable_shared_experts_fusion": True,  # Most of these are BF16 beside quantised experts.
     "log_level": "info",
     "decode_log_interval": 1,

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import deep_ep
 import torch
+from sglang.kernels.ops.memory import small_field_copy
 from sglang.kernels.ops.sampling import argmax_jit
 from sglang.srt.entrypoints import engine
 from sglang.srt.layers import qk_norm
@@ -67,6 +68,7 @@ if ON_GPU:  # These would be compiled, and the first does not suit PyTorch's rot
     fused_set_kv_buffer._is_cuda = qk_norm._is_cuda = False
     memory_pool.can_use_store_cache = lambda *_: False
     argmax_jit.can_argmax = lambda _: False
+    small_field_copy._KERNEL_OK = False
 else:
     ATTENTION_BACKENDS["triton"] = WithSinks  # gpt-oss insists on one of a few back ends.
     AttentionBackendRegistry.register("torch_native", lambda *_: AttnForwardMethod.MLA)

@@ -1,9 +1,13 @@
-"""Stands in for SGLang's compiled kernels: every name imports, and none can be called."""
+"""Stands in for SGLang's compiled kernels: every name imports, and no kernel can be called."""
 
 import sys
 from types import ModuleType
 
 _SUBMODULES = "allreduce attention elementwise flash_attn kvcacheio mamba moe quantization"
+
+
+def weak_ref_tensor(tensor):
+    return tensor
 
 
 def __getattr__(name):
