@@ -17,6 +17,9 @@ struct DeviceProperties {
   std::size_t memory_bytes = 0;
   std::size_t l2_bytes = 0;
   std::size_t shared_bytes_per_block = 0;  // The most that a kernel can opt in to.
+  std::size_t shared_bytes_per_multiprocessor = 0;
+  // Only that code waits for a kernel's predecessor, or has clusters. Hopper may run PTX instead.
+  bool runs_hopper_code = false;
 };
 
 // Zero without a driver. Creates no context.

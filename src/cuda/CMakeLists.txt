@@ -1,6 +1,26 @@
-# Hopper gets machine code of its own. Every other GPU gets sm_80 code, or compiles its PTX.
+set(MOEFUSE_GPUS "80;89;90;89-ptx" CACHE STRING
+  "Compute capabilities to build machine code for, and with -ptx, PTX for that one and all later")
+option(MOEFUSE_HOPPER_ONLY "The same as MOEFUSE_GPUS=90" OFF)
+if(MOEFUSE_HOPPER_ONLY)
+  set(MOEFUSE_GPUS 90)
+endif()
+
+# There are three kinds of code: Hopper's, one with FP8 instructions, and one without.
 set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
-set(portable_code "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+set(all_code)
+foreach(gpu IN LISTS MOEFUSE_GPUS)
+  if(gpu STREQUAL 90)
+    list(APPEND all_code ${hopper_code})
+  elseif(gpu MATCHES "^(80|89)-ptx$")
+    list(APPEND all_code -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+  elseif(gpu MATCHES "^8[0-8]$")
+    list(APPEND all_code -gencode=arch=compute_80,code=sm_${gpu})
+  elseif(gpu MATCHES "^(89|1[0-9][0-9])$")
+    list(APPEND all_code -gencode=arch=compute_89,code=sm_${gpu})
+  else()
+    message(FATAL_ERROR "MOEFUSE_GPUS holds ${gpu}; each must be 80 or more, 80-ptx or 89-ptx")
+  endif()
+endforeach()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE shared_kernels CONFIGURE_DEPENDS *.cu)
@@ -26,6 +46,11 @@ template KernelPointer kernel_of<@policy@>(bool);
   list(APPEND hopper_kernels "${source}")
 endforeach()
 
+if(NOT 90 IN_LIST MOEFUSE_GPUS)
+  set(hopper_kernels)
+  list(FILTER host_sources EXCLUDE REGEX "/gemm/(wgmma|gemv)/")
+endif()
+
 # CMake knows this flag of nvcc's only from 3.25.2.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
@@ -33,9 +58,9 @@ set(CMAKE_CUDA_STANDARD 20)
 add_library(moefuse_cuda OBJECT ${host_sources} ${shared_kernels} ${hopper_kernels})
 set_target_properties(moefuse_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 target_compile_options(moefuse_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v;${hopper_code}>")
-
-option(MOEFUSE_HOPPER_ONLY "Leave out the code for other GPUs, to build faster" OFF)
-if(NOT MOEFUSE_HOPPER_ONLY)
-  set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "${portable_code}")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v>")
+set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "${all_code}")
+if(hopper_kernels)
+  set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_code}")
+  set_source_files_properties(${host_sources} PROPERTIES COMPILE_DEFINITIONS MOEFUSE_WITH_HOPPER)
 endif()

@@ -9,6 +9,7 @@
 #include <array>
 #include <optional>
 
+#include "backend/cuda_device.h"
 #include "backend/memory.h"
 #include "cuda/adapters/stage.h"
 #include "cuda/cache/cache.h"
@@ -22,20 +23,13 @@
 namespace moefuse::cuda {
 namespace {
 
-int attribute(cudaDeviceAttr which, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, device), "reading a device attribute");
-  return value;
-}
-
 Problem problem_of(const LayerSpec& spec, const ExpertWeights& weights) {
-  const int device = spec.device.index;
+  const DeviceProperties& gpu = device_properties(spec.device.index);
   Problem problem{
       spec,
       {describe_weights(spec, weights.gemm(0)), describe_weights(spec, weights.gemm(1))},
-      {attribute(cudaDevAttrMultiProcessorCount, device),
-       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-       attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)}};
+      {gpu.multiprocessors, static_cast<int>(gpu.shared_bytes_per_block),
+       static_cast<int>(gpu.shared_bytes_per_multiprocessor)}};
   problem.gemms[0].activation = spec.activation;
   return problem;
 }
@@ -240,7 +234,7 @@ class GpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights,
                                       bool portable) {
-  const bool is_hopper = attribute(cudaDevAttrComputeCapabilityMajor, spec.device.index) == 9;
+  const bool is_hopper = device_properties(spec.device.index).runs_hopper_code;
   return std::make_unique<GpuBackend>(spec, weights, is_hopper, is_hopper && !portable);
 }
 

@@ -7,7 +7,7 @@
 
 namespace moefuse::cuda {
 
-// "hopper" on compute capability 9.0 unless `portable` is set, and "portable" on 8.0 and later.
+// "hopper" where that code runs unless `portable` is set, and "portable" on 8.0 and later.
 std::unique_ptr<Backend> make_backend(const LayerSpec& spec, const ExpertWeights& weights,
                                       bool portable);
 

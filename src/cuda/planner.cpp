@@ -22,10 +22,12 @@ int Problem::expected_tiles(const PassShape& shape, int tile_tokens) const {
                          spec.shared_experts * ceil_div(tokens, tile_tokens));
 }
 
-Planner::Planner(const Problem& problem, bool hopper) {
-  if (hopper) families_.push_back(wgmma::make_family(problem));
+Planner::Planner(const Problem& problem, [[maybe_unused]] bool hopper) {
   families_.push_back(mma::make_family(problem));
+#ifdef MOEFUSE_WITH_HOPPER
+  if (hopper) families_.insert(families_.begin(), wgmma::make_family(problem));
   if (hopper) families_.push_back(gemv::make_family(problem));
+#endif
 
   // Families add in different orders, so such a layer keeps the one that suits long prompts.
   if (problem.spec.batch_invariant) {

@@ -69,10 +69,11 @@ std::vector<std::string> backends(Device device) {
     names.emplace_back("reference");
     return names;
   }
-  const int capability = device_info(device).compute_capability;
-  if (capability == 90) return {"hopper", "portable"};
-  if (capability >= 80) return {"portable"};
-  return {};
+  if (device_info(device).compute_capability < 80) return {};
+#ifdef MOEFUSE_WITH_CUDA
+  if (cuda::device_properties(device.index).runs_hopper_code) return {"hopper", "portable"};
+#endif
+  return {"portable"};
 }
 
 }  // namespace moefuse

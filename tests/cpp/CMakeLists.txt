@@ -11,6 +11,9 @@ target_link_libraries(moefuse_tests PRIVATE moefuse GTest::gmock GTest::gtest_ma
 # Tests of the GPU back ends' host code. They need the toolkit and no GPU.
 if(MOEFUSE_CUDA)
   file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.cpp)
+  if(NOT 90 IN_LIST MOEFUSE_GPUS)
+    list(FILTER cuda_test_sources EXCLUDE REGEX planner_test)
+  endif()
   target_sources(moefuse_tests PRIVATE ${cuda_test_sources})
   target_link_libraries(moefuse_tests PRIVATE CUDA::cudart_static)
 endif()

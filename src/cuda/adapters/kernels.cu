@@ -47,7 +47,7 @@ struct Order {
 // A chunk of a tile's h. The padding puts two rows' 64 bytes on different banks.
 extern __shared__ __align__(16) std::uint16_t chunk_of_h[];
 
-MOEFUSE_HD int pitch_of_h(int features) {
+MOEFUSE_HD constexpr int pitch_of_h(int features) {
   return round_up(features < kAdapterChunk ? features : kAdapterChunk, 64) + 32;
 }
 
@@ -326,8 +326,11 @@ __global__ void __launch_bounds__(kThreads, 3)
 using adapters::kThreads;
 
 void configure_adapter_kernels() {
+  constexpr int kChunkBytes = 2 * kAdapterTileRows * adapters::pitch_of_h(kAdapterChunk);
+  static_assert(kChunkBytes + sizeof(adapters::Shrunk) + sizeof(adapters::shares) <= 99 << 10,
+                "Ada has no more shared memory for a block");
   for (const auto kernel : {adapters::activate_kernel<1>, adapters::activate_kernel<2>}) {
-    allow_shared_memory(kernel, 2 * kAdapterTileRows * adapters::pitch_of_h(kAdapterChunk));
+    allow_shared_memory(kernel, kChunkBytes);
   }
 }
 

@@ -24,7 +24,7 @@ void compute_logits(const LogitsJob& first, const LogitsJob& second, int multipr
   // Of the device and not of the back end, which a router on its own does not know.
   int device = 0;
   check(cudaGetDevice(&device), "cudaGetDevice");
-  const bool is_hopper = device_properties(device).compute_capability == 90;
+  const bool is_hopper = device_properties(device).runs_hopper_code;
   const Kernel kernel = kernel_for(first, is_hopper);
   if (second.experts > 0 && (kernel == Kernel::kWgmma || kernel != kernel_for(second, is_hopper) ||
                              first.depth != second.depth)) {
@@ -32,7 +32,9 @@ void compute_logits(const LogitsJob& first, const LogitsJob& second, int multipr
     return compute_logits(first, {}, multiprocessors, queue);
   }
   if (kernel == Kernel::kDots) return logits_by_dots(first, second, multiprocessors, queue);
+#ifdef MOEFUSE_WITH_HOPPER
   if (kernel == Kernel::kWgmma) return logits_by_wgmma(first, multiprocessors, queue);
+#endif
   logits_by_mma(first, second, multiprocessors, is_hopper, queue);
 }
 

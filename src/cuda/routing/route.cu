@@ -222,7 +222,7 @@ void route(const RoutingJob& job, const Queue& queue) {
 
 void route(const RoutingJob& job, int device, Stream stream) {
   const DeviceGuard guard(device);
-  route(job, {stream, device_properties(device).compute_capability == 90});
+  route(job, {stream, device_properties(device).runs_hopper_code});
 }
 
 }  // namespace moefuse::cuda

@@ -1,11 +1,40 @@
 #include "backend/cuda_device.h"
 
+#include <cstdlib>
+#include <sstream>
 #include <vector>
 
 #include "cuda/runtime/launch.cuh"
 
 namespace moefuse::cuda {
 namespace {
+
+// For tests: makes the library treat the GPU as a smaller or older one.
+void impose_limits(DeviceProperties& device, const std::string& limits) {
+  constexpr std::size_t kReservedByDriver = 1024;
+  DeviceProperties given = device;
+  std::istringstream fields(limits);
+  fields >> given.compute_capability >> given.multiprocessors >>
+      given.shared_bytes_per_multiprocessor;
+  given.shared_bytes_per_block = given.shared_bytes_per_multiprocessor - kReservedByDriver;
+  if (!fields || !fields.eof() || given.multiprocessors < 1 ||
+      given.shared_bytes_per_block > device.shared_bytes_per_block) {
+    throw ValueError(
+        "MOEFUSE_TEST_GPU is \"" + limits +
+        "\"; it must be a compute capability, a number of multiprocessors, and at most "
+        "this GPU's bytes of shared memory in one, such as \"89 128 102400\"");
+  }
+  device = given;
+}
+
+bool has_hopper_code() {
+#ifdef MOEFUSE_WITH_HOPPER
+  const char* forced = std::getenv("CUDA_FORCE_PTX_JIT");
+  return forced == nullptr || std::atoi(forced) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<DeviceProperties> query_devices() {
   std::vector<DeviceProperties> devices;
@@ -17,7 +46,11 @@ std::vector<DeviceProperties> query_devices() {
                        .multiprocessors = properties.multiProcessorCount,
                        .memory_bytes = properties.totalGlobalMem,
                        .l2_bytes = static_cast<std::size_t>(properties.l2CacheSize),
-                       .shared_bytes_per_block = properties.sharedMemPerBlockOptin});
+                       .shared_bytes_per_block = properties.sharedMemPerBlockOptin,
+                       .shared_bytes_per_multiprocessor = properties.sharedMemPerMultiprocessor});
+    DeviceProperties& device = devices.back();
+    if (const char* limits = std::getenv("MOEFUSE_TEST_GPU")) impose_limits(device, limits);
+    device.runs_hopper_code = device.compute_capability == 90 && has_hopper_code();
   }
   return devices;
 }

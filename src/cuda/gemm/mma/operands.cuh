@@ -69,8 +69,40 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
   }
 }
 
-// FP8 codes multiply exactly as FP16, which every GPU has. A lane's four adjacent codes stand for
-// columns 2t, 2t + 1, 2t + 8 and 2t + 9 in both operands, so the sum is the same.
+// 32 columns of FP8 codes. The sums come out divided by kFp16Deficit for each E4M3 operand.
+template <typename Policy>
+__device__ __forceinline__ void multiply_codes(float (&sums)[4], const std::uint32_t (&codes)[4],
+                                               std::uint32_t low, std::uint32_t high) {
+#if __CUDA_ARCH__ == 890
+#define MOEFUSE_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                               \
+      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
+      : "r"(codes[0]), "r"(codes[1]), "r"(codes[2]), "r"(codes[3]), "r"(low), "r"(high))
+  if constexpr (E5M2Weights<Policy>) {
+    MOEFUSE_MMA("e5m2");
+  } else {
+    MOEFUSE_MMA("e4m3");
+  }
+#undef MOEFUSE_MMA
+#else
+  // Ampere lacks that instruction and Hopper emulates it, but codes multiply exactly as FP16, of
+  // which E5M2 is the top byte. A lane's four adjacent codes stand for columns 2t, 2t + 1, 2t + 8
+  // and 2t + 9 in both operands, so the sum is the same.
+  const auto widen = [](std::uint32_t word, int half) {
+    return E5M2Weights<Policy> ? pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424)
+                               : widen_e4m3(word, half);
+  };
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    const std::uint32_t wide[4] = {widen(codes[2 * j], 0), widen(codes[2 * j + 1], 0),
+                                   widen(codes[2 * j], 1), widen(codes[2 * j + 1], 1)};
+    const std::uint32_t tokens = j == 0 ? low : high;
+    mma_fp16(sums, wide, widen_e4m3(tokens, 0), widen_e4m3(tokens, 1));
+  }
+#endif
+}
+
 template <Fp8Operands Policy, int kGroups>
 __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLayout layout,
                                               Sums<kGroups>& sums) {
@@ -79,11 +111,6 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
 #else
   constexpr int kUnrolledParts = Packed<Policy> ? 1 : 2;  // Converting FP8 takes registers here.
 #endif
-  // E5M2 is the top byte of FP16.
-  const auto widen = [](std::uint32_t word, int half) {
-    return E5M2Weights<Policy> ? pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424)
-                               : widen_e4m3(word, half);
-  };
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     if (!step.has(group)) break;
@@ -95,14 +122,8 @@ __device__ __forceinline__ void multiply_step(const StepOperands& step, ScaleLay
       const Slab slab = step.load_slab<Policy>(part, layout);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const std::uint32_t(&codes)[4] = slab.fragment[i];
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const std::uint32_t wide[4] = {widen(codes[2 * j], 0), widen(codes[2 * j + 1], 0),
-                                         widen(codes[2 * j], 1), widen(codes[2 * j + 1], 1)};
-          const std::uint32_t tokens = input[i / 2 * 2 + j];
-          mma_fp16(partial[i % 2], wide, widen_e4m3(tokens, 0), widen_e4m3(tokens, 1));
-        }
+        multiply_codes<Policy>(partial[i % 2], slab.fragment[i], input[i / 2 * 2],
+                               input[i / 2 * 2 + 1]);
       }
     }
 #pragma unroll
