@@ -43,10 +43,9 @@ PolicyId policy_for(const Projection& projection, const LayerSpec& spec) {
       return four_bit({PolicyId::kMxInt4, PolicyId::kMxInt4ToFp8, PolicyId::kAdaptiveMxInt4,
                        PolicyId::kMxInt4ToFp8});
     case Format::kInt4:
-      // MxInt4 repeats a larger group's scale, and decodes in half the instructions.
-      return matrix.scale_dtype == DType::kBFloat16 && matrix.zero_point == nullptr
-                 ? PolicyId::kMxInt4
-                 : PolicyId::kInt4;
+      if (matrix.scale_dtype != DType::kBFloat16) return PolicyId::kInt4;
+      // MxInt4 repeats a larger group's scale.
+      return matrix.zero_point == nullptr ? PolicyId::kMxInt4 : PolicyId::kOffsetInt4;
   }
   __builtin_unreachable();
 }

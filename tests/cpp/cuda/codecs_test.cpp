@@ -165,7 +165,7 @@ TEST(Codecs, MxInt4RoundsEachProductOnce) {
   }
 }
 
-TEST(Codecs, Int4KeepsTheBitsThatItsScalesHaveBeyondBf16) {
+TEST(Codecs, Int4KeepsEveryZeroPointAndTheBitsThatItsScalesHaveBeyondBf16) {
   std::mt19937 random(1);
   std::vector<std::int8_t> zero_points(std::size_t{48} * 8);
   for (std::size_t i = 0; i < zero_points.size(); ++i) zero_points[i] = static_cast<std::int8_t>(i);
@@ -180,8 +180,10 @@ TEST(Codecs, Int4KeepsTheBitsThatItsScalesHaveBeyondBf16) {
       weights.matrix.zero_point = zero_points.data();
       round_trip<Int4>(weights, near, 1.0F, {dtype, true, group == 32});
     };
-    check(DType::kBFloat16,
-          [&](int) { return static_cast<std::uint16_t>(0x3800 + random() % 2048); });
+    Weights plain(Element::kInt4, 48, 256, DType::kBFloat16, group, every_nibble,
+                  [&](int) { return static_cast<std::uint16_t>(0x3800 + random() % 2048); });
+    plain.matrix.zero_point = zero_points.data();
+    round_trip<OffsetInt4>(plain, expect_rounded_once, 1.0F, {DType::kBFloat16, true, group == 32});
     check(DType::kFloat16, [&](int) { return static_cast<std::uint16_t>(random() % 0x7C00); });
     check(DType::kFloat32,
           [&](int) { return static_cast<std::uint32_t>(0x38000000 + random() % 0x8000000); });

@@ -74,9 +74,75 @@ struct MxInt4 : Int4Codes {
   }
 };
 
-// Scales keep their dtype. A set of them is [g][strip][row g, row g + 8], followed by the zero
-// points in the same order if there are any. A scale is applied as the sum of two BF16 values, so
-// the bits that FP16 and FP32 have beyond BF16 reach the product before it is rounded.
+// BF16 scales with zero points, at MxInt4's cost. A set of them is [g][strip][scales, offsets],
+// each a pair for row g and row g + 8. One place higher in the mantissa of 64.0, a nibble reads 72
+// + code, and the offset -(72 + zero point) is exact for every int8.
+struct OffsetInt4 : Int4Codes {
+  static constexpr int kSetBytes = 128;
+
+  struct Stored {
+    Words<4> codes;
+    Words<4> terms;
+  };
+
+  MOEFUSE_HD static constexpr int scale_bytes(ScaleLayout layout) {
+    return kSetBytes * (layout.per_slab ? 2 : 1);
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_word(const ChunkSource& source, int index) {
+    const Position at{index / 2 % 2, index / 4 % 8, index / 32 * kSlabDepth};
+    if (index % 2 == 0) return scale_pair(source, at);
+    return round_pair(
+        static_cast<float>(-72 - source.zero_point(at)),
+        static_cast<float>(-72 - source.zero_point({at.strip, at.row + 8, at.column})));
+  }
+
+  MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
+                                           ScaleLayout layout, float /*gain*/) {
+    return term_at(chunk, at, layout, 0);
+  }
+
+  MOEFUSE_HD static std::uint32_t zero_point_at(const std::uint8_t* chunk, Position at,
+                                                ScaleLayout layout) {
+    return (-72 - static_cast<int>(low_value(term_at(chunk, at, layout, 1)))) & 0xFF;
+  }
+
+  MOEFUSE_HD static Stored load(const std::uint8_t* chunk, int slab, int lane, ScaleLayout layout) {
+    return {load_as<Words<4>>(chunk, slab * 32 + lane),
+            load_as<Words<4>>(set_of(chunk, slab, layout), lane / 4)};
+  }
+
+  MOEFUSE_HD static Slab decode(const Stored& stored, ScaleLayout /*layout*/) {
+    Slab slab;
+    for (int i = 0; i < 4; ++i) {
+      const std::uint32_t word = stored.codes.word[i];
+      const std::uint32_t* terms = stored.terms.word + i % 2 * 2;
+      for (int reg = 0; reg < 4; ++reg) {
+        const std::uint32_t raised = mask_and_fill(
+            reg == 0 ? shift_left(word, 1) : word >> (4 * reg - 1), 0x001E001EU, 0x42804280U);
+        slab.fragment[i][reg] = multiply(multiply_add(raised, kOnes, broadcast(terms[1], reg % 2)),
+                                         broadcast(terms[0], reg % 2));
+      }
+    }
+    return slab;
+  }
+
+ private:
+  MOEFUSE_HD static const std::uint8_t* set_of(const std::uint8_t* chunk, int slab,
+                                               ScaleLayout layout) {
+    return chunk + kCodeBytes + (layout.per_slab ? slab * kSetBytes : 0);
+  }
+
+  MOEFUSE_HD static std::uint32_t term_at(const std::uint8_t* chunk, Position at,
+                                          ScaleLayout layout, int which) {
+    return load_as<std::uint16_t>(set_of(chunk, at.slab(), layout),
+                                  at.row % 8 * 8 + at.strip * 4 + which * 2 + at.row / 8);
+  }
+};
+
+// FP16 and FP32 scales keep their dtype. A set of them is [g][strip][row g, row g + 8], followed by
+// the zero points in the same order if there are any. A scale is applied as the sum of two BF16
+// values, so its further bits reach the product before it is rounded.
 struct Int4 : Int4Codes {
   struct Stored {
     Words<4> codes;
@@ -164,7 +230,6 @@ struct Int4 : Int4Codes {
   MOEFUSE_HD static Words<2> scales_of(const std::uint8_t* set, int index, DType dtype) {
     if (dtype == DType::kFloat32) return load_as<Words<2>>(set, index);
     const auto pair = load_as<std::uint32_t>(set, index);
-    if (dtype == DType::kBFloat16) return {pair << 16, pair & 0xFFFF0000U};
     return {bits_of(fp16_value(pair, 0)), bits_of(fp16_value(pair, 1))};
   }
 };

@@ -54,6 +54,7 @@ inline constexpr int kChunkDepth = kChunkInputBytes / (Fp8Operands<Policy> ? 1 :
 #define MOEFUSE_POLICIES(X)                                    \
   X(Bf16Rows) X(Fp8Rows) X(Fp8BlockRows)                       \
   X(ScaledE4M3) X(Mxfp8) X(Nvfp4) X(Mxfp4) X(MxInt4) X(Int4)   \
+  X(OffsetInt4)                                                \
   X(Nvfp4ToFp8) X(Mxfp4ToFp8) X(MxInt4ToFp8)                   \
   X(AdaptiveNvfp4) X(AdaptiveMxfp4) X(AdaptiveMxInt4)        \
   X(AdaptiveNvfp4ToFp8) X(AdaptiveMxfp4ToFp8)
