@@ -30,6 +30,18 @@ struct Int4Codes : NoGain {
                         kMinus136);
   }
 
+  // Code minus zero point, given -(72 + zero point), which BF16 holds exactly for every int8. One
+  // place higher in the mantissa of 64.0, a nibble reads 72 + code.
+  MOEFUSE_HD static std::uint32_t codes_of(std::uint32_t word, int reg, std::uint32_t offsets) {
+    const std::uint32_t raised = reg == 0 ? shift_left(word, 1) : word >> (4 * reg - 1);
+    return multiply_add(mask_and_fill(raised, 0x001E001EU, 0x42804280U), kOnes,
+                        broadcast(offsets, reg % 2));
+  }
+
+  MOEFUSE_HD static std::uint32_t offsets_of(int top, int bottom) {
+    return round_pair(static_cast<float>(-72 - top), static_cast<float>(-72 - bottom));
+  }
+
   // The 16-bit scales of `at` and of the row 8 below it.
   MOEFUSE_HD static std::uint32_t scale_pair(const ChunkSource& source, Position at) {
     return source.scale_bits<std::uint16_t>(at) |
@@ -75,8 +87,7 @@ struct MxInt4 : Int4Codes {
 };
 
 // BF16 scales with zero points, at MxInt4's cost. A set of them is [g][strip][scales, offsets],
-// each a pair for row g and row g + 8. One place higher in the mantissa of 64.0, a nibble reads 72
-// + code, and the offset -(72 + zero point) is exact for every int8.
+// each a pair for row g and row g + 8.
 struct OffsetInt4 : Int4Codes {
   static constexpr int kSetBytes = 128;
 
@@ -92,9 +103,7 @@ struct OffsetInt4 : Int4Codes {
   MOEFUSE_HD static std::uint32_t scale_word(const ChunkSource& source, int index) {
     const Position at{index / 2 % 2, index / 4 % 8, index / 32 * kSlabDepth};
     if (index % 2 == 0) return scale_pair(source, at);
-    return round_pair(
-        static_cast<float>(-72 - source.zero_point(at)),
-        static_cast<float>(-72 - source.zero_point({at.strip, at.row + 8, at.column})));
+    return offsets_of(source.zero_point(at), source.zero_point({at.strip, at.row + 8, at.column}));
   }
 
   MOEFUSE_HD static std::uint32_t scale_at(const std::uint8_t* chunk, Position at,
@@ -115,13 +124,10 @@ struct OffsetInt4 : Int4Codes {
   MOEFUSE_HD static Slab decode(const Stored& stored, ScaleLayout /*layout*/) {
     Slab slab;
     for (int i = 0; i < 4; ++i) {
-      const std::uint32_t word = stored.codes.word[i];
       const std::uint32_t* terms = stored.terms.word + i % 2 * 2;
       for (int reg = 0; reg < 4; ++reg) {
-        const std::uint32_t raised = mask_and_fill(
-            reg == 0 ? shift_left(word, 1) : word >> (4 * reg - 1), 0x001E001EU, 0x42804280U);
-        slab.fragment[i][reg] = multiply(multiply_add(raised, kOnes, broadcast(terms[1], reg % 2)),
-                                         broadcast(terms[0], reg % 2));
+        slab.fragment[i][reg] =
+            multiply(codes_of(stored.codes.word[i], reg, terms[1]), broadcast(terms[0], reg % 2));
       }
     }
     return slab;
@@ -206,12 +212,10 @@ struct Int4 : Int4Codes {
       const int zeros = layout.zero_points ? load_as<std::int16_t>(
                                                  stored.scales + zero_point_offset(layout), index)
                                            : 0;
-      const std::uint32_t offsets = round_pair(-static_cast<float>(static_cast<std::int8_t>(zeros)),
-                                               -static_cast<float>(zeros >> 8));
+      const std::uint32_t offsets = offsets_of(static_cast<std::int8_t>(zeros), zeros >> 8);
       for (int i = strip; i < 4; i += 2) {
         for (int reg = 0; reg < 4; ++reg) {
-          const std::uint32_t codes =
-              multiply_add(codes_of(stored.codes.word[i], reg), kOnes, broadcast(offsets, reg % 2));
+          const std::uint32_t codes = codes_of(stored.codes.word[i], reg, offsets);
           slab.fragment[i][reg] = multiply_add(codes, broadcast(coarse, reg % 2),
                                                multiply(codes, broadcast(fine, reg % 2)));
         }
