@@ -34,7 +34,7 @@ void point_at(TensorView& view, ffi::AnyView argument, std::string_view name) {
 ffi::ObjectRef keep_call(Handle layer, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                          ffi::AnyView ids, ffi::AnyView weights, ffi::AnyView router,
                          ffi::AnyView logits) {
-  const auto kept = std::make_shared<KeptCall>(from_handle<MoE>(layer));
+  const auto kept = std::make_shared<KeptCall>(KeptCall{from_handle<MoE>(layer)});
   kept->call = {.x = to_quantized(x, "x"),
                 .routes = {to_view(ids, "ids"), to_view(weights, "weights")},
                 .out = to_view(out, "out"),

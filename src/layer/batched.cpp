@@ -41,24 +41,24 @@ int check_batches(const LayerState& layer, const BatchedCall& call) {
 
 }  // namespace
 
-void MoE::run_batched(const BatchedCall& batched) const {
+void MoE::run_batched(const BatchedCall& call) const {
   const LayerState& layer = *state_;
-  const Call call{
-      .x = batched.x, .out = batched.out, .workspace = batched.workspace, .stream = batched.stream};
-  const Matrix x = checked_input(layer.spec, call);
-  const int capacity = check_batches(layer, batched);
-  check_workspace(layer, call, x.rows, 1);
-  check_no_overlap(call);
-  check_disjoint("workspace", call.workspace, "counts", batched.counts);
+  const Call plain{
+      .x = call.x, .out = call.out, .workspace = call.workspace, .stream = call.stream};
+  const Matrix x = checked_input(layer.spec, plain);
+  const int capacity = check_batches(layer, call);
+  check_workspace(layer, plain, x.rows, 1);
+  check_no_overlap(plain);
+  check_disjoint("workspace", plain.workspace, "counts", call.counts);
   if (x.rows == 0) return;
 
   const int experts = layer.spec.routed_experts;
   const int expected_rows =
-      std::min(batched.expected_rows.value_or(ceil_div(capacity, kUsualVacancy)), capacity);
-  const Passes passes(layer, call, x, 1, expected_rows);
+      std::min(call.expected_rows.value_or(ceil_div(capacity, kUsualVacancy)), capacity);
+  const Passes passes(layer, plain, x, 1, expected_rows);
   for (std::int64_t first = 0; first < x.rows; first += passes.stride()) {
     Pass pass = passes.at(first, first, false);
-    pass.batches = {.counts = element_at<std::int32_t>(batched.counts, 0),
+    pass.batches = {.counts = element_at<std::int32_t>(call.counts, 0),
                     .capacity = capacity,
                     .expected_rows = expected_rows,
                     .first = static_cast<int>(first),
