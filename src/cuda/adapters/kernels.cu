@@ -210,17 +210,12 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if (rows.matrix >= 0) {
       const std::uint16_t* a = w1.a + rows.matrix * w1.rank * work.hidden;
-      if (!(work.variant & 1)) {
-        prefetch(a, work.hidden, w1.rank, work.hidden);
-        const Order order(work.job.gate_up, kHalves, features);
-        prefetch(w1.b + (rows.matrix * kHalves * features + begin * order.step) * w1.rank,
-                 (end - begin) * order.step * w1.rank, kHalves / order.step, features * w1.rank);
-        prefetch(w2.a + rows.matrix * w2.rank * features + begin, end - begin, w2.rank, features);
-      }
-      if (!(work.variant & 2)) prefetch_z(begin);
-      if (work.variant & 4) {
-        for (int first = begin + kThreads; first < end; first += kThreads) prefetch_z(first);
-      }
+      prefetch(a, work.hidden, w1.rank, work.hidden);
+      const Order order(work.job.gate_up, kHalves, features);
+      prefetch(w1.b + (rows.matrix * kHalves * features + begin * order.step) * w1.rank,
+               (end - begin) * order.step * w1.rank, kHalves / order.step, features * w1.rank);
+      prefetch(w2.a + rows.matrix * w2.rank * features + begin, end - begin, w2.rank, features);
+      prefetch_z(begin);
       shrink(step.x, work.hidden, token, a, work.hidden, w1.rank, work.hidden,
              [&](int row, int at, float2 two) {
                *reinterpret_cast<std::uint32_t*>(&shrunk[row][at]) = round_pair(two.x, two.y);
@@ -229,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     wait_for_predecessor();
 #pragma unroll 1
     for (int first = begin; first < end; first += kThreads) {
-      if (!(work.variant & 6)) prefetch_z(first + kThreads);
+      prefetch_z(first + kThreads);
       const int feature = first + threadIdx.x / 32 * 32;
 #pragma unroll 1
       for (int row = 0; row < kAdapterTileRows && feature < end; row += 16) {
@@ -266,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     if (rows.matrix < 0) return;
     const std::uint16_t* b = work.job.w2.b + rows.matrix * work.hidden * rank;
     prefetch(b + std::int64_t{begin} * rank, (end - begin) * rank);
-    if (rows.pair >= 0 && threadIdx.x < 32 && !(work.variant & 16)) {
+    if (rows.pair >= 0 && threadIdx.x < 32) {
       prefetch_run(y + std::int64_t{rows.pair} * work.hidden + begin, 2 * (end - begin));
     }
     wait_for_predecessor();
@@ -295,8 +290,6 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         values[i] = load_if<4>(pairs[i] >= 0 && column < end, row_of(i));
-        if ((work.variant & 16) && pairs[i] >= 0 && column + kThreads < end)
-          prefetch_to_l2(row_of(i) + kThreads);
       }
 #pragma unroll
       for (int row = 0; row < kAdapterTileRows; row += 16) {
@@ -355,11 +348,7 @@ void activate(const AdapterWork& work, const Activate& step, const Queue& queue)
 
 // Few tiles are cut finer, to have work for every multiprocessor.
 void expand(const AdapterWork& work, std::uint16_t* y, const Queue& queue) {
-  const int columns = work.tiles.capacity <= 128 ? kThreads
-                                                 : (work.variant & 32   ? 2
-                                                    : work.variant & 64 ? 8
-                                                                        : 4) *
-                                                       kThreads;
+  const int columns = work.tiles.capacity <= 128 ? kThreads : 4 * kThreads;
   launch("adapters of W2", adapters::expand_kernel,
          {static_cast<unsigned>(work.tiles.capacity) * ceil_div(work.hidden, columns), kThreads},
          queue, work, y, columns);

@@ -33,7 +33,6 @@ struct AdapterWork {
   // A tile has one expert, and mostly one adapter. Without entries, each pair is a tile.
   TileList tiles;
   float* shrunk_h = nullptr;  // [pairs, chunks, W2's rank]
-  int variant = 0;
 };
 
 struct Activate {

@@ -91,7 +91,6 @@ void AdapterStage::run(Chain& chain, const RouteTable& stored, double gpu_share)
                    .chunks = ceil_div(spec.intermediate, kAdapterChunk),
                    .tiles = {.capacity = pairs},
                    .shrunk_h = space.shrunk_h};
-  if (const char* v = getenv("VARIANT")) work.variant = atoi(v);
   if (pairs > kMostUnsortedPairs) {
     const int groups = groups_of(spec, pass.adapters);
     const int keys = groups * (pass.routes.routed_experts + pass.routes.shared_experts);

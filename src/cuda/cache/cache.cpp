@@ -1,5 +1,7 @@
 #include "cuda/cache/cache.h"
 
+#include <exception>
+
 #include "backend/arena.h"
 #include "backend/cuda_device.h"
 #include "backend/host_memory.h"
@@ -42,7 +44,7 @@ ExpertCache::ExpertCache(const LayerSpec& spec, std::span<const std::size_t> row
     view_.policy = {.experts = experts,
                     .rows = rows,
                     .scores = arena.take<float>(experts),
-                    .row_of = arena.take<int>(experts + rows),  // forget() clears both at once.
+                    .row_of = arena.take<int>(experts + rows),  // And expert_in, to clear both.
                     .visits = arena.take<Visit>(experts),
                     .queue = arena.take<int>(experts),
                     .order = arena.take<int>(rows)};
@@ -74,10 +76,15 @@ ExpertCache::ExpertCache(const LayerSpec& spec, std::span<const std::size_t> row
   configure_cache_kernels();
 }
 
-void ExpertCache::forget(Stream stream) {
+void ExpertCache::clear_tables(Stream stream) const {
   const CachePolicy& policy = view_.policy;
   fill_bytes(policy.row_of, 0xFF, sizeof(int) * (policy.experts + policy.rows), spec_.device,
              stream);
+}
+
+void ExpertCache::forget(Stream stream) {
+  const CachePolicy& policy = view_.policy;
+  clear_tables(stream);
   for (const auto& [host, device, bytes] : std::span(view_.tensors, view_.tensor_count)) {
     copy_and_wait(device + policy.rows * bytes, host + policy.experts * bytes,
                   spec_.shared_experts * bytes, spec_.device, stream);
@@ -113,6 +120,8 @@ ExpertCache::Lease::Lease(ExpertCache& cache, const RouteTable& routes, int toke
 
 ExpertCache::Lease::~Lease() {
   try {
+    // The lookup has entered experts that may not have been fetched.
+    if (std::uncaught_exceptions() > 0) cache_.clear_tables(queue_.stream);
     unlock(cache_.view_, queue_);
   } catch (const DeviceError&) {  // The stream has failed, and says so at its next use.
     return;

@@ -46,6 +46,8 @@ class ExpertCache final : public RowCache {
   };
 
  private:
+  void clear_tables(Stream stream) const;
+
   LayerSpec spec_;
   std::shared_ptr<void> host_memory_;
   std::shared_ptr<void> device_memory_;
