@@ -164,7 +164,7 @@ def test_the_check_notices_a_wrong_row(fault, monkeypatch):
     batch = bench.batch(64)
     honest, calls = mf.MoE.__call__, []
 
-    def faulty(layer, x, routes, *, out, workspace):
+    def faulty(layer, x, routes, *, out, workspace, adapter_ids):
         result = honest(layer, x, routes)
         has_work = (routes.ids < 2).any(1)
         calls.append(x)

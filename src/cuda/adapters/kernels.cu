@@ -22,7 +22,7 @@ __global__ void keys_kernel(const __grid_constant__ AdapterWork work, int groups
                             std::int32_t* keys) {
   release_successor();
   wait_for_predecessor();
-  const unsigned pair = blockIdx.x * kThreads + threadIdx.x;
+  const unsigned pair = blockIdx.x * kThreads + thread();
   if (pair >= work.pairs) return;
   const unsigned slots = work.routes.slots();
   const int expert = work.routes.local_expert(pair / slots, pair % slots);
@@ -147,7 +147,7 @@ __device__ __forceinline__ void store_h(const AdapterWork& work, const Activate&
   const int features = step.weights.features;
   float scale = out.kind == Kind::kFp8Static ? __fdividef(1.0F, *out.static_scale) : 1.0F;
 #pragma unroll 1
-  for (int row = threadIdx.x / 32; row < kAdapterTileRows; row += kWarps) {
+  for (int row = thread() / 32; row < kAdapterTileRows; row += kWarps) {
     const std::int64_t target = __shfl_sync(kAllLanes, place, row);
     const std::int64_t pair = __shfl_sync(kAllLanes, rows.pair, row);
     if (pair < 0) continue;
@@ -197,16 +197,16 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float factor =
         step.weighted && token >= 0 ? work.routes.weight(token, rows.pair % slots) : 1.0F;
     const auto prefetch_z = [&](int first) {
-      const int half = threadIdx.x / 32;
+      const int half = thread() / 32;
       const bool alternates = step.z.strip_stride > kStripRows;
       if (place < 0 || first >= end || half >= (alternates ? 1 : kHalves)) return;
       prefetch_run(raw_at(step.z, place, first) + half * step.z.half_stride,
                    min(end - first, kThreads) * (alternates ? 4 : 2));
     };
-    if (threadIdx.x < 2) {
-      prefetch_to_l2(threadIdx.x == 0 ? static_cast<const void*>(step.weights.activation_params +
-                                                                 rows.weight_row)
-                                      : step.weights.expert_scales + rows.weight_row);
+    if (thread() < 2) {
+      prefetch_to_l2(
+          thread() == 0 ? static_cast<const void*>(step.weights.activation_params + rows.weight_row)
+                        : step.weights.expert_scales + rows.weight_row);
     }
     if (rows.matrix >= 0) {
       const std::uint16_t* a = w1.a + rows.matrix * w1.rank * work.hidden;
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
     for (int first = begin; first < end; first += kThreads) {
       prefetch_z(first + kThreads);
-      const int feature = first + threadIdx.x / 32 * 32;
+      const int feature = first + thread() / 32 * 32;
 #pragma unroll 1
       for (int row = 0; row < kAdapterTileRows && feature < end; row += 16) {
         if ((rows.mask >> row & 0xFFFF) == 0) continue;
@@ -261,19 +261,19 @@ __global__ void __launch_bounds__(kThreads, 3)
     if (rows.matrix < 0) return;
     const std::uint16_t* b = work.job.w2.b + rows.matrix * work.hidden * rank;
     prefetch(b + std::int64_t{begin} * rank, (end - begin) * rank);
-    if (rows.pair >= 0 && threadIdx.x < 32) {
+    if (rows.pair >= 0 && thread() < 32) {
       prefetch_run(y + std::int64_t{rows.pair} * work.hidden + begin, 2 * (end - begin));
     }
     wait_for_predecessor();
-    const std::int64_t own = __shfl_sync(kAllLanes, rows.pair, threadIdx.x / 8);
-    for (int at = threadIdx.x % 8 * 2; at < rank; at += kRankStep) {
+    const std::int64_t own = __shfl_sync(kAllLanes, rows.pair, thread() / 8);
+    for (int at = thread() % 8 * 2; at < rank; at += kRankStep) {
       float2 sum{};
       for (int chunk = 0; own >= 0 && chunk < work.chunks; ++chunk) {
         const auto two = *reinterpret_cast<const float2*>(work.shrunk_h +
                                                           (own * work.chunks + chunk) * rank + at);
         sum = {sum.x + two.x, sum.y + two.y};
       }
-      *reinterpret_cast<std::uint32_t*>(&shrunk[threadIdx.x / 8][at]) = round_pair(sum.x, sum.y);
+      *reinterpret_cast<std::uint32_t*>(&shrunk[thread() / 8][at]) = round_pair(sum.x, sum.y);
     }
     __syncthreads();
 
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
     for (int group = 0; group < 4; ++group) pairs[group] = Rows::of_group(rows.pair, group);
 #pragma unroll 1
-    for (int first = begin + threadIdx.x / 32 * 32; first < end; first += kThreads) {
+    for (int first = begin + thread() / 32 * 32; first < end; first += kThreads) {
       const int column = first + lane() % 4 * 8;
       const auto row_of = [&](int group) {
         return y + std::int64_t{pairs[group]} * work.hidden + column;

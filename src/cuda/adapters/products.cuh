@@ -17,12 +17,14 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 using Shrunk = std::uint16_t[kAdapterTileRows][128 + 16];
 
 // Volatile, or every address that follows from it would be worked out early, and hold a register.
-__device__ __forceinline__ int lane() {
-  int index;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
-  __builtin_assume(index >= 0 && index < 32);
+__device__ __forceinline__ unsigned thread() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < kThreads);
   return index;
 }
+
+__device__ __forceinline__ int lane() { return thread() % 32; }
 
 template <int kCount>
 __device__ __forceinline__ Words<kCount> load_if(bool present, const std::uint16_t* from) {
@@ -90,7 +92,7 @@ __device__ __forceinline__ void prefetch(const std::uint16_t* from, int values, 
   constexpr int kRun = 1024;
   const int runs = ceil_div(values, kRun);
 #pragma unroll 1
-  for (int index = threadIdx.x; index < rows * runs; index += kThreads) {
+  for (int index = thread(); index < rows * runs; index += kThreads) {
     const int at = index % runs * kRun;
     prefetch_run(from + std::int64_t{index / runs} * pitch + at, 2 * min(values - at, kRun));
   }
@@ -104,7 +106,7 @@ template <typename Store>
 __device__ __forceinline__ void shrink(const std::uint16_t* input, int pitch, int source,
                                        const std::uint16_t* a, int width, int rank, int depth,
                                        const Store& store) {
-  const int warp = threadIdx.x / 32;
+  const int warp = thread() / 32;
   int sources[4];
 #pragma unroll
   for (int group = 0; group < 4; ++group) sources[group] = Rows::of_group(source, group);
@@ -150,10 +152,10 @@ __device__ __forceinline__ void shrink(const std::uint16_t* input, int pitch, in
     float2 total{};
 #pragma unroll
     for (const auto& share : shares) {
-      total.x += share[threadIdx.x / 8][threadIdx.x % 8].x;
-      total.y += share[threadIdx.x / 8][threadIdx.x % 8].y;
+      total.x += share[thread() / 8][thread() % 8].x;
+      total.y += share[thread() / 8][thread() % 8].y;
     }
-    store(threadIdx.x / 8, first + threadIdx.x % 8 * 2, total);
+    store(thread() / 8, first + thread() % 8 * 2, total);
     __syncthreads();
   }
 }
