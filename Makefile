@@ -3,6 +3,7 @@
 # make test-gpu      runs the GPU tests alone, and fails without a GPU
 # make sanitize      runs a representative set of them under compute-sanitizer
 # make asan          runs the CPU tests with AddressSanitizer and UBSan
+# make test-arm      cross-compiles for Arm, and runs the C++ tests under qemu
 # make test-newest   runs the tests that use transformers again, under its newest release
 # make test-vllm     tests the plugin in a vLLM engine on the CPU, in an environment of its own
 # make test-sglang   likewise for SGLang
@@ -32,7 +33,7 @@ CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build configure demo test test-cpp test-gpu test-install test-newest test-vllm
-.PHONY: test-sglang sanitize asan lint clean
+.PHONY: test-arm test-sglang sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -53,7 +54,7 @@ demo: build
 	PYTHONPATH=python $(PYTHON) -m moefuse demo
 
 # Threads that spin while they wait make small layers very slow on a busy machine.
-test test-cpp test-newest test-vllm test-sglang asan: export OMP_WAIT_POLICY ?= passive
+test test-arm test-cpp test-newest test-vllm test-sglang asan: export OMP_WAIT_POLICY ?= passive
 
 test: test-cpp
 	$(PYTEST)
@@ -68,6 +69,14 @@ test-cpp: build
 	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH="$(abspath $(BUILD))/installed"
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/example
+
+# Needs Debian's g++-aarch64-linux-gnu, googletest and qemu-user. Python's path has nlohmann-json.
+test-arm: $(ENVIRONMENT)
+	cmake -S . -B $(BUILD)/arm -G Ninja --toolchain cmake/aarch64-qemu.cmake -DMOEFUSE_CUDA=OFF \
+		-DMOEFUSE_TESTS=ON -DMOEFUSE_GTEST_SOURCE=/usr/src/googletest \
+		-DCMAKE_INCLUDE_PATH="$$($(PYTHON) -c 'import sys; print(*sys.path, sep=";")')"
+	cmake --build $(BUILD)/arm -j $(JOBS)
+	ctest --test-dir $(BUILD)/arm --output-on-failure
 
 test-gpu sanitize: export MOEFUSE_REQUIRE_GPU = 1
 

@@ -35,7 +35,9 @@ def test_the_back_ends_are_those_that_the_processor_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"avx512_bf16": avx512 | {"avx512_bf16", "avx512vbmi"}, "avx512": avx512, "avx2": avx2}
+    bf16 = avx512 | {"avx512_bf16", "avx512vbmi"}
+    amx = bf16 | {"amx_tile", "amx_bf16"}
+    needs = {"amx": amx, "avx512_bf16": bf16, "avx512": avx512, "avx2": avx2}
     expected = [name for name, needed in needs.items() if needed <= flags]
     assert mf.backends("cpu") == [*expected, "scalar", "reference"]
 
@@ -63,6 +65,33 @@ def test_the_longest_tiles_change_no_bit(vectorised, format):
     assert longest.tile_tokens >= 131
     layer.force_tactic(longest)
     assert same_bits(layer(x, routes), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "x_size", "weight_size"),
+    [(format, 1, 1) for format in ("bf16", "fp8_block", "nvfp4", "mxint4", "mxfp4")]
+    + [("mxfp4", 2.0**-112, 1), ("mxfp4", 2.0**-40, 2.0**-72), ("mxfp4", 2.0**118, 2.0**-20)],
+)
+def test_sums_that_are_only_rounding_errors_keep_their_bits(
+    vectorised, format, x_size, weight_size
+):
+    """Each product meets its negative, so BF16 hides no difference between two ways of adding."""
+    generator = torch.Generator().manual_seed(0)
+
+    def spread(*shape):
+        exponents = torch.randint(-12, 6, shape, generator=generator)
+        return torch.randn(shape, generator=generator) * 2.0**exponents
+
+    half, x = spread(1, 64, 128) * weight_size, spread(20, 128) * x_size
+    w1, x = torch.cat([half, -half.flip(-1)], -1), torch.cat([x, x.flip(-1)], -1).bfloat16()
+    w1 = w1.bfloat16() if format == "bf16" else mf.quantize(w1, format)
+    w2 = torch.eye(256, 64).bfloat16()[None]
+    routes = mf.Routes(torch.zeros(20, 1).int(), torch.ones(20, 1))
+    options = {"activation": "identity", "backend": vectorised.name}
+    expected = mf.MoE(w1, w2, **options)(x, routes)
+    assert x_size != 1 or expected.any()
+    for tile in 1, 2, 5:
+        assert same_bits(mf.MoE(w1, w2, chunk_table=[(64, tile)], **options)(x, routes), expected)
 
 
 def test_the_callers_flush_to_zero_changes_nothing():
@@ -148,6 +177,54 @@ def test_thread_settings_are_obeyed_and_idle_workers_sleep():
     command = [sys.executable, "-c", COUNT_THREADS]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert result.stdout.splitlines() == ["", "SSSS"]
+
+
+needs_amx = pytest.mark.skipif("amx" not in mf.backends("cpu"), reason="needs AMX")
+
+# Linux refuses the tiles while a signal stack has no room for them.
+REFUSE_TILES = """
+import ctypes, runpy, sys
+
+stack = ctypes.create_string_buffer(8192)
+description = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+libc = ctypes.CDLL(None)
+if libc.sigaltstack(description, None) != 0 or libc.syscall(158, 0x1023, 18) == 0:
+    sys.exit(77)
+
+import torch, moefuse as mf
+
+eye = torch.eye(16).bfloat16()[None]
+layer = mf.MoE(eye, eye, activation="relu")
+routes = mf.Routes(torch.zeros(16, 1).int(), torch.ones(16, 1))
+print(layer.backend, torch.equal(layer(eye[0], routes), eye[0]))
+sys.argv = ["moefuse", "info"]
+runpy.run_module("moefuse", run_name="__main__")
+"""
+
+
+@needs_amx
+def test_the_next_back_end_runs_if_the_kernel_refuses_the_tiles():
+    environment = os.environ | {"PYTHONPATH": str(Path(mf.__file__).parents[1])}
+    environment.pop("MOEFUSE_BACKEND", None)
+    command = [sys.executable, "-c", REFUSE_TILES]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode == 77:
+        pytest.skip("this kernel cannot be made to refuse the tiles")
+    assert result.stdout.startswith("avx512_bf16 True"), result.stderr
+    assert "No AMX: the kernel refused" in result.stdout
+
+
+@needs_amx
+@pytest.mark.parametrize("count", [1, 3])
+def test_torch_and_amx_share_the_tiles(count):
+    amx = SimpleNamespace(name="amx", device=torch.device("cpu"))
+    layer = mf.MoE(**random_layer(amx, hidden=256, intermediate=256))
+    x, routes = random_input(layer, 43)
+    with threads(count):
+        expected, product = layer(x, routes), x @ x.T
+        for _ in range(3):
+            assert same_bits(layer(x, routes), expected)
+            assert same_bits(x @ x.T, product)
 
 
 def test_a_call_releases_the_gil():

@@ -31,6 +31,9 @@ struct DeviceInfo {
 // Why devices() lists no GPU, such as a driver that is too old. Empty if it lists one.
 [[nodiscard]] std::string why_no_gpu();
 
+// Why backends() lacks "amx" although the processor has it. Otherwise empty.
+[[nodiscard]] std::string why_no_amx();
+
 // The back ends that can run on the device, the default first.
 [[nodiscard]] std::vector<std::string> backends(Device device);
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backend/host_rows.h"
+#include "backend/x86_clones.h"
 #include "formats/quantizers.h"
 #include "moefuse/layer.h"
 
@@ -12,9 +13,8 @@ namespace moefuse {
 namespace {
 
 // out = matrix * input, for a BF16 matrix whose rows hold a multiple of 16 values.
-[[gnu::target_clones("avx2", "default")]] void multiply(const std::uint16_t* matrix,
-                                                        std::span<const float> input,
-                                                        std::span<float> out) {
+MOEFUSE_X86_CLONES("avx2")
+void multiply(const std::uint16_t* matrix, std::span<const float> input, std::span<float> out) {
   for (float& result : out) {
     std::array<float, 16> sums{};
     for (std::size_t first = 0; first < input.size(); first += sums.size()) {

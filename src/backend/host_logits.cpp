@@ -6,6 +6,7 @@
 
 #include "backend/host_routing.h"
 #include "backend/parallel.h"
+#include "backend/x86_clones.h"
 
 namespace moefuse {
 namespace {
@@ -39,9 +40,8 @@ template <DType kDType>
   }
 }
 
-[[gnu::target_clones("avx512f", "avx2", "default")]] void run_task(const LogitsJob& job,
-                                                                   std::int64_t first_token,
-                                                                   std::int64_t first_expert) {
+MOEFUSE_X86_CLONES("avx512f", "avx2")
+void run_task(const LogitsJob& job, std::int64_t first_token, std::int64_t first_expert) {
   const int tokens = std::min<std::int64_t>(kTaskRows, job.tokens - first_token);
   const int experts = std::min<std::int64_t>(kTaskRows, job.experts - first_expert);
   alignas(sizeof(Lanes)) Panel inputs;

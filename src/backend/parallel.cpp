@@ -2,7 +2,6 @@
 
 #include <omp.h>
 #include <unistd.h>
-#include <xmmintrin.h>
 
 #include <atomic>
 #include <exception>
@@ -13,17 +12,31 @@ namespace {
 // A forked child inherits libgomp's pool without its threads, and would wait for them for ever.
 const pid_t kLoadingProcess = getpid();
 
+#ifdef __x86_64__
+constexpr unsigned kDefaultFloatMode = 0x1F80;  // Every exception is masked.
+unsigned float_mode() { return __builtin_ia32_stmxcsr(); }
+void set_float_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+constexpr unsigned kDefaultFloatMode = 0;
+unsigned float_mode() {
+  std::uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(unsigned mode) { asm volatile("msr fpcr, %0" : : "r"(std::uint64_t{mode})); }
+#endif
+
 // Sets round-to-nearest with subnormals for a scope. The setting is per thread, so a caller's
 // flush-to-zero would otherwise make results depend on which thread took a task.
 class DefaultFloatMode {
  public:
-  DefaultFloatMode() { _mm_setcsr(_MM_MASK_MASK); }
-  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+  DefaultFloatMode() { set_float_mode(kDefaultFloatMode); }
+  ~DefaultFloatMode() { set_float_mode(saved_); }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
  private:
-  unsigned saved_ = _mm_getcsr();
+  unsigned saved_ = float_mode();
 };
 
 }  // namespace

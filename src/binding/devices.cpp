@@ -16,6 +16,8 @@ std::int64_t available_host_bytes() {
   return static_cast<std::int64_t>(moefuse::available_host_bytes());
 }
 
+ffi::String missing_amx_reason() { return why_no_amx(); }
+
 ffi::Array<ffi::String> list_backends(int device) {
   ffi::Array<ffi::String> names;
   for (const std::string& name : backends(to_device(device))) names.push_back(name);
@@ -40,6 +42,7 @@ MOEFUSE_EXPORT(library_version)
 MOEFUSE_EXPORT(has_cuda)
 MOEFUSE_EXPORT(missing_gpu_reason)
 MOEFUSE_EXPORT(available_host_bytes)
+MOEFUSE_EXPORT(missing_amx_reason)
 MOEFUSE_EXPORT(list_backends)
 MOEFUSE_EXPORT(list_devices)
 

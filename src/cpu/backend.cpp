@@ -22,10 +22,12 @@
 namespace moefuse::cpu {
 namespace {
 
-constexpr std::array kTileTokenChoices = {96, 48, 192};  // The default is first.
-constexpr int kCachedInputBytes = 1536 << 10;  // Of the 2 MB of L2 that a core with AMX has.
-constexpr int kMostTokensWithoutPanels = 96;   // About where panels draw level for NVFP4.
+constexpr std::array kTileTokenChoices = {96, 48, kMaxTileTokens};  // The default is first.
+constexpr int kCachedInputBytes = 768 << 10;  // Of the 2 MB of L2 that a core with AMX has.
+constexpr int kMostTokensWithoutPanels = 96;  // About where panels draw level for NVFP4.
 constexpr int kCombineColumns = 1024;
+// malloc maps a workspace of this size anew for each call, which then faults on each of its pages.
+constexpr std::size_t kFreshBytes = 32 << 20;
 
 bool has_fp32_scales(ActFormat format) {
   return format == ActFormat::kFp8Token || format == ActFormat::kFp8Block;
@@ -116,6 +118,7 @@ class CpuBackend final : public Backend {
     run_preludes(pass);
     Arena arena(pass.workspace);
     Scratch scratch = cut(arena, pass.x.rows, pass.routes.top_k);
+    if (arena.size() >= kFreshBytes) ask_for_huge_pages(pass.workspace, arena.size());
     if (!pass.finalize) scratch.y = {static_cast<std::byte*>(pass.out), 2UL * spec_.hidden};
     scratch.sorted.sort(pass.routes, pass.x.rows);
     scratch.tiles = list_tiles(scratch.sorted.starts, pass.tactic.tile_tokens, scratch.tiles);

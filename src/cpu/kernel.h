@@ -45,7 +45,7 @@ inline constexpr float kE4M3Shortfall = 256.0F;
 // The columns that are decoded at once for many tokens, and the group of unscaled formats.
 inline constexpr int kSlabColumns = 128;
 
-inline constexpr int kMaxTileTokens = 384;
+inline constexpr int kMaxTileTokens = 192;
 
 // The most rows that a kernel which reads whole matrices takes at once.
 inline constexpr int kMatrixRows = 16;
@@ -113,5 +113,6 @@ extern const BandKernel kScalarKernel;
 extern const BandKernel kAvx2Kernel;
 extern const BandKernel kAvx512Kernel;
 extern const BandKernel kAvx512Bf16Kernel;
+extern const BandKernel kAmxKernel;
 
 }  // namespace moefuse::cpu

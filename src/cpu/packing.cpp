@@ -1,7 +1,6 @@
 #include "cpu/packing.h"
 
 #include <sys/mman.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
 #include <array>
@@ -229,13 +228,15 @@ struct RowPacker {
     const Matrix& weights = projection.weights;
     const float scale =
         format.scale_kind == ScaleKind::kNone ? weights.block_scale(expert, row, 0) : 1.0F;
-    const bool has_e4m3 = format.element == Element::kE4M3 || format.scale_kind == ScaleKind::kE4M3;
-    return scale * weights.expert_scale(expert) * (has_e4m3 ? kE4M3Shortfall : 1.0F);
+    const bool falls_short = (format.element == Element::kE4M3 && !geometry.matrices) ||
+                             format.scale_kind == ScaleKind::kE4M3;
+    return scale * weights.expert_scale(expert) * (falls_short ? kE4M3Shortfall : 1.0F);
   }
 };
 
 // The same as transfer() for four adjacent BF16 rows, whose lines are a plain transpose.
 void pack_four(const std::array<RowPacker<true>, 4>& rows, std::uint8_t* band) {
+  using Four = std::uint32_t __attribute__((vector_size(16)));
   const std::ptrdiff_t stride = rows[0].band_rows();
   const std::ptrdiff_t words = rows[0].format.columns / 2;
   std::array<const float*, 4> from{};
@@ -245,20 +246,29 @@ void pack_four(const std::array<RowPacker<true>, 4>& rows, std::uint8_t* band) {
   float* to = reinterpret_cast<float*>(band) + rows[0].position();
   for (std::ptrdiff_t word = 0; word < words; word += 4, to += 4 * stride) {
     __builtin_prefetch(from[3] + words + 4 * word);  // The next four rows.
-    __m128 first = _mm_loadu_ps(from[0] + word);
-    __m128 second = _mm_loadu_ps(from[1] + word);
-    __m128 third = _mm_loadu_ps(from[2] + word);
-    __m128 fourth = _mm_loadu_ps(from[3] + word);
-    _MM_TRANSPOSE4_PS(first, second, third, fourth);
-    _mm_storeu_ps(to, first);
-    _mm_storeu_ps(to + stride, second);
-    _mm_storeu_ps(to + 2 * stride, third);
-    _mm_storeu_ps(to + 3 * stride, fourth);
+    std::array<Four, 4> in{};
+    for (int row = 0; row < 4; ++row) std::memcpy(&in[row], from[row] + word, sizeof(Four));
+    const auto zip = [](Four left, Four right) {
+      return std::array<Four, 2>{__builtin_shufflevector(left, right, 0, 4, 1, 5),
+                                 __builtin_shufflevector(left, right, 2, 6, 3, 7)};
+    };
+    const auto [even_low, even_high] = zip(in[0], in[2]);
+    const auto [odd_low, odd_high] = zip(in[1], in[3]);
+    const auto [first, second] = zip(even_low, odd_low);
+    const auto [third, fourth] = zip(even_high, odd_high);
+    const std::array<Four, 4> out = {first, second, third, fourth};
+    for (int line = 0; line < 4; ++line) std::memcpy(to + line * stride, &out[line], sizeof(Four));
   }
   for (const RowPacker<true>& each : rows) each.write_footer(band + 4 * words * stride);
 }
 
 }  // namespace
+
+void ask_for_huge_pages(void* memory, std::size_t bytes) {
+  if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
+    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
 
 PackedWeights::PackedWeights(const Geometry& geometry, const GemmSource& shape)
     : geometry_(geometry),
@@ -268,11 +278,8 @@ PackedWeights::PackedWeights(const Geometry& geometry, const GemmSource& shape)
 
 void PackedWeights::bind(std::byte* rows, int experts) {
   rows_ = reinterpret_cast<std::uint8_t*>(rows);
-  // Streaming crosses a small page every fraction of a microsecond. The kernel may decline.
-  std::size_t bytes = row_bytes() * experts;
-  if (void* start = rows; std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
+  // Streaming crosses a small page every fraction of a microsecond.
+  ask_for_huge_pages(rows, row_bytes() * experts);
 }
 
 template <bool kPacks>

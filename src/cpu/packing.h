@@ -6,6 +6,9 @@
 
 namespace moefuse::cpu {
 
+// Linux may decline.
+void ask_for_huge_pages(void* memory, std::size_t bytes);
+
 // W1 or W2 of every expert. An expert's row is its bands.
 class PackedWeights {
  public:

@@ -1,6 +1,8 @@
 #include "moefuse/devices.h"
 
+#ifdef __x86_64__
 #include <cpuid.h>
+#endif
 
 #include <array>
 
@@ -12,6 +14,7 @@ namespace moefuse {
 namespace {
 
 std::string cpu_name() {
+#ifdef __x86_64__
   constexpr unsigned kFirstBrandLeaf = 0x80000002;
   std::array<unsigned, 13> words{};  // Three leaves of four words, and a terminator.
   for (std::size_t leaf = 0; leaf < 3; ++leaf) {
@@ -20,6 +23,9 @@ std::string cpu_name() {
   }
   const std::string name = reinterpret_cast<const char*>(words.data());
   return name.substr(0, name.find_last_not_of(' ') + 1);
+#else
+  return "Arm";  // These have no name to read.
+#endif
 }
 
 }  // namespace
@@ -62,6 +68,8 @@ std::string why_no_gpu() {
   return "this moefuse was built for the CPU only; build it again with nvcc on the PATH";
 #endif
 }
+
+std::string why_no_amx() { return cpu::why_no_amx(); }
 
 std::vector<std::string> backends(Device device) {
   if (device.type == DeviceType::kCpu) {

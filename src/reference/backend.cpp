@@ -13,6 +13,7 @@
 #include "backend/host_routing.h"
 #include "backend/host_rows.h"
 #include "backend/parallel.h"
+#include "backend/x86_clones.h"
 
 namespace moefuse::reference {
 namespace {
@@ -49,8 +50,8 @@ double dot(std::span<const float> left, std::span<const float> right) {
 }
 
 // A row holds a multiple of 16 values.
-[[gnu::target_clones("avx2", "default")]] float dot_in_fp32(const std::uint16_t* bf16,
-                                                            std::span<const float> values) {
+MOEFUSE_X86_CLONES("avx2")
+float dot_in_fp32(const std::uint16_t* bf16, std::span<const float> values) {
   std::array<float, 16> sums{};
   for (std::size_t first = 0; first < values.size(); first += sums.size()) {
     __builtin_prefetch(bf16 + first + values.size());  // The next row.

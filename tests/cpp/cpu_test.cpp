@@ -3,11 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cfenv>
 #include <stdexcept>
 #include <vector>
 
 #include "backend/parallel.h"
-#include "cpu/kernel.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/schedule.h"
 
 namespace moefuse::cpu {
@@ -18,7 +19,7 @@ using testing::FieldsAre;
 
 TEST(Schedule, OneTokenHasWorkFor64Cores) {
   // Eight experts of Qwen3-30B, in the tallest bands: W1 has 1536 rows and W2 2048.
-  const Geometry geometry = kAvx512Bf16Kernel.geometry;
+  const Geometry geometry = instruction_sets().front().kernel->geometry;
   const int band_rows = geometry.vectors * geometry.lanes;
   for (const int rows : {1536, 2048}) {
     EXPECT_GE(8 * Schedule(8, rows / band_rows, band_rows, 64).tasks_per_tile, 3 * 64);
@@ -32,6 +33,17 @@ TEST(Schedule, ABusyExpertIsCutEvenlyAndShortTilesComeLast) {
   ASSERT_EQ(tiles.size(), 5U);
   EXPECT_THAT(std::vector(tiles.begin() + 2, tiles.end()),
               ElementsAre(FieldsAre(2, 135, 66), FieldsAre(3, 201, 5), FieldsAre(0, 0, 1)));
+}
+
+TEST(ParallelFor, RoundsToNearestAndRestoresTheCallersMode) {
+  volatile float tiny = 0x1p-30F;
+  volatile float inside = 0;
+  std::fesetround(FE_UPWARD);
+  parallel_for(1, [&](std::int64_t /*task*/) { inside = 1 + tiny; });
+  const volatile float after = 1 + tiny;
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(inside, 1.0F);
+  EXPECT_GT(after, 1.0F);
 }
 
 TEST(ParallelFor, AWorkersErrorReachesTheCallerAndTheNextCallWorks) {

@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"moefuse {mf.__version__}, built {cuda} CUDA; torch {torch.__version__}")
     if reason := lib.missing_gpu_reason():
         print(f"No GPU: {reason}")
+    if reason := lib.missing_amx_reason():
+        print(f"No AMX: {reason}")
     devices = Table("Device", "Name", "Back ends, the default first", box=box.SIMPLE_HEAD)
     for info in mf.devices():
         devices.add_row(str(info.device), _describe(info), ", ".join(mf.backends(info.device)))

@@ -4,6 +4,7 @@
 """
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,13 @@ Arguments = dict[str, Any]
 def rounds_on_decoding(weights: Any) -> bool:
     """Whether BF16 cannot hold a code times its block's scale."""
     return getattr(weights, "format", None) in ("fp8_block", "mxint4", "int4")
+
+
+def cpu_backend_of(arguments: Arguments) -> str:
+    """The back end that the layer has on a CPU."""
+    backends = mf.backends("cpu")
+    name = arguments.get("backend") or os.environ.get("MOEFUSE_BACKEND")
+    return str(name if name in backends else backends[0])
 
 
 def activation_of(arguments: Arguments) -> mf.Activation:

@@ -83,6 +83,7 @@ class Pairs:
         self._arguments = arguments
         self._act_format = arguments["act_format"]
         self._on_gpu = on_gpu
+        self._folds_scales = on_gpu or oracle.cpu_backend_of(arguments) == "amx"
         self._lora = lora
 
         experts, weights = oracle.local_slots(arguments, routes)
@@ -117,7 +118,7 @@ class Pairs:
 
     def _decode(self, weights: Any, expert: int) -> torch.Tensor:
         values = decode(weights, expert, self._on_gpu and self._act_format == "fp8_token")
-        if self._on_gpu and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
+        if self._folds_scales and self._act_format == "bf16" and oracle.rounds_on_decoding(weights):
             return values.bfloat16().double()
         return values
 

@@ -222,6 +222,9 @@ def run_case(case: Case, device: torch.device, backend: str, build: Any = mf.MoE
     ]
 
     routes = case.routes if logits is None else _check_logits(case, logits.cpu(), outcome.faults)
+    named = {"backend": backend}  # It decides whether weights are rounded.
+    shared = None if case.shared is None else case.shared | named
+    case = replace(case, arguments=case.arguments | named, shared=shared)
     bounds = _routed_bounds(case, trial.layer.plan(trial.tokens, trial.top_k), routes, on_gpu)
     if h is not None and (fault := bounds.h_mismatch(h.cpu())):
         outcome.faults.append(f"h_out: {fault}")
