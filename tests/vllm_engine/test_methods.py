@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config, moe_wna16
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -183,7 +184,7 @@ def test_a_gated_fp8_shared_expert_joins_the_call_and_follows_a_reload(config, b
     gate = ReplicatedLinear(128, 1, bias=False, params_dtype=torch.bfloat16)
     config.model_config = SimpleNamespace(dtype=torch.bfloat16)
     with skip_checkpoint_backend_selection():  # vLLM has no such kernels for a CPU.
-        mlp = Qwen3MoeMLP(128, 256, "silu", fp8, reduce_results=False, expert_gate=gate)
+        block.mlp = mlp = Qwen3MoeMLP(128, 256, "silu", fp8, reduce_results=False, expert_gate=gate)
     config.model_config = None
     block.experts = runner = FusedMoEFactory(4, 2, 128, 32, shared_experts=mlp)
     assert runner.shared_experts is None
@@ -205,3 +206,39 @@ def test_a_gated_fp8_shared_expert_joins_the_call_and_follows_a_reload(config, b
         g, u = (x.float() @ w1.T).chunk(2, dim=1)
         expected = (x.float() @ gate.weight.float().T).sigmoid() * (g * g.sigmoid() * u @ w2.T)
         assert relative_error(layer.forward_monolithic(x, torch.randn(9, 4)), expected) < LIMIT
+
+
+def block_with_gate():
+    block = torch.nn.Module()
+    block.gate = ReplicatedLinear(64, 4, bias=False)
+    block.experts = FusedMoEFactory(4, 2, 64, 32, gate=block.gate)
+    assert block.experts.gate is None
+    return block, block.experts.routed_experts
+
+
+def test_a_gate_that_the_model_replaces_afterwards_gives_the_logits():
+    block, layer = block_with_gate()
+    block.gate = block.experts.gate = ReplicatedLinear(64, 4, bias=False)
+    for parameter in layer.parameters():
+        parameter.data.normal_()
+    layer.quant_method.process_weights_after_loading(layer)
+    x, logits = torch.randn(9, 64), torch.randn(9, 4)
+    weights, ids = block.experts.router.select_experts(x, logits)
+    expected = layer.quant_method.apply(layer, x, weights, ids)
+    assert relative_error(layer.forward_monolithic(x, logits), expected) < LIMIT
+
+
+def test_a_parameter_that_the_model_replaces_afterwards_is_refused():
+    block, layer = block_with_gate()
+    block.gate.weight = torch.nn.Parameter(torch.ones(4, 64))
+    with pytest.raises(NotImplementedError, match="a block that replaces its gate"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.parametrize("on_input", [False, True])
+def test_the_outputs_scale_never_moves_ahead_of_the_activation(on_input):
+    block, mlp = torch.nn.Module(), Qwen3MoeMLP(64, 32, "silu", reduce_results=False).bfloat16()
+    scale = {"routed_scaling_factor": 2.0, "routed_scale_mode": RoutedScaleMode.OUTPUT}
+    options = {"shared_experts": mlp, "apply_router_weight_on_input": on_input}
+    block.experts = FusedMoEFactory(4, 1, 64, 32, **scale, **options)
+    assert block.experts.routed_scaling_factor == (2.0 if on_input else 1.0)

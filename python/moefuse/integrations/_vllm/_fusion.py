@@ -22,7 +22,7 @@ from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._matrix import Matrix
 from moefuse.integrations._engines._weights import Stacks, read_plain
 from moefuse.integrations._vllm._modular import needs_kernel
-from moefuse.integrations._vllm._refusals import is_offloading
+from moefuse.integrations._vllm._refusals import is_offloading, refusal
 
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
 # These blocks call their gate themselves, and pass its logits only to their experts.
@@ -150,11 +150,12 @@ class Fusion:
     shared: Any = None
     # During a reload, modules may have other parameters for a while.
     _parameters: dict[str, torch.Tensor] = field(default_factory=dict)
+    _owners: tuple[Any, ...] = ()  # The block and its runner.
 
     @classmethod
     def take_from(cls, block: Any, runner: Any, has_one_layer: bool) -> "Fusion":
         """Also changes vLLM's modules, so that they no longer do that work."""
-        fusion, moe = cls(), runner.moe_config
+        fusion, moe = cls(_owners=(block, runner)), runner.moe_config
         if (
             not has_one_layer
             or needs_kernel(moe)
@@ -193,8 +194,10 @@ class Fusion:
         moe, scale = runner.moe_config, runner.routed_scaling_factor
         if runner.shared_experts is None or not _is_plain_shared(runner.shared_experts._layer, moe):
             return
-        # Only the routed sum is scaled, which the router can do. In FP16 vLLM scales otherwise.
-        if scale != 1 and (self.router is None or moe.in_dtype == torch.float16):
+        # Only the routed sum is scaled, which the router can do if its weights come after the
+        # activation. In FP16 vLLM scales otherwise.
+        is_late = self.router is not None and not runner.routed_experts.apply_router_weight_on_input
+        if scale != 1 and (not is_late or moe.in_dtype == torch.float16):
             return
         self.shared = mlp = runner.shared_experts._layer
         self._keep("w13_", mlp.gate_up_proj)
@@ -209,6 +212,21 @@ class Fusion:
         linear.quant_method.process_weights_after_loading = lambda _: None
         for role, parameter in linear.named_parameters(recurse=False):
             self._parameters[prefix + role] = parameter
+
+    def settle(self) -> None:
+        """A model may replace parts of its block after building it, as MiniCPM5 does its gate."""
+        if not self._parameters:
+            return
+        block, runner = self._owners
+        own_gate = getattr(block, _OWN_GATES.get(_name(block), ""), self.gate)
+        if runner.gate is not None or own_gate is not self.gate:  # So true logits arrive.
+            kept = self._parameters.items()
+            self._parameters = {name: each for name, each in kept if not name.startswith("gate_")}
+            self.gate = None
+        modules = (each for each in (self.gate, self.shared) if each is not None)
+        loaded = {id(each) for module in modules for each in module.parameters()}
+        if not all(id(each) in loaded for each in self._parameters.values()):
+            raise refusal(runner.layer_name, "a block that replaces its gate or shared expert")
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: _detached(each) for name, each in self._parameters.items()}

@@ -229,6 +229,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
             log_when_all_are_loaded(served_methods(self.config))
 
     def _block_options(self, layer: Any, held: range) -> dict[str, Any]:
+        self.fusion.settle()
         return {
             "expert_map": self._expert_map(layer, held),
             "router": self.fusion.build_router(),
