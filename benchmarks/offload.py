@@ -1,8 +1,8 @@
 """Decodes a random model of gpt-oss-120b's size with its experts in host memory.
 
 The model goes through `from_pretrained`, but each tensor is drawn on the GPU as it is read, so
-nothing is stored. Random routers favour no expert. Each row therefore gives their biases a spread,
-in units of the logits' own, and shows the hit rate that results.
+nothing is stored. Each row gives the routers' biases a spread, in units of the logits' own, which
+makes some experts busier, and shows the hit rate that results.
 """
 
 import argparse
