@@ -90,7 +90,7 @@ def test_offloaded_rows_are_read_where_vllm_puts_them(checkpoint, name, option):
     with running(folder, **{option: 1}) as llm:
         assert_right(llm, expected)
         if option == "cpu_offload_gb":
-            assert the_worker(llm).experts().w2_weight._vllm_is_uva_offloaded
+            assert max(the_worker(llm).experts().parameters(), key=len)._vllm_is_uva_offloaded
             reload(llm, folder)
             assert_right(llm, expected)
 
