@@ -204,7 +204,7 @@ runpy.run_module("moefuse", run_name="__main__")
 
 @needs_amx
 def test_the_next_back_end_runs_if_the_kernel_refuses_the_tiles():
-    environment = os.environ | {"PYTHONPATH": str(Path(mf.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     environment.pop("MOEFUSE_BACKEND", None)
     command = [sys.executable, "-c", REFUSE_TILES]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

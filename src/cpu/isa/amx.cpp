@@ -3,6 +3,7 @@
 // Every token, however few there are, takes the same instructions over the same steps of 32
 // columns, and its FP32 sums leave and enter the tiles unchanged. So its bits are its own.
 #include "cpu/isa/amx_decoder.h"
+#include "cpu/isa/amx_imitation.h"
 
 namespace moefuse::cpu {
 namespace {
@@ -186,6 +187,11 @@ template <Element kElement, bool kZeroPoints>
 void multiply_band_in_tiles(const BandTask& task, const std::uint8_t* band, BandRow<Amx>* totals) {
   if (task.tokens > kMatrixRows)
     return multiply_by_panels<kElement, kZeroPoints>(task, band, totals);
+  if (kElement == Element::kE2M1 && task.format.scale_kind == ScaleKind::kE8M0 &&
+      task.format.columns % kStepColumns == 0) {
+    if (task.tokens == 1 && imitate_tiles<1>(task, band, totals)) return;
+    if (task.tokens == 2 && imitate_tiles<2>(task, band, totals)) return;
+  }
   stream_band<kElement, kZeroPoints>(task, band, totals);
 }
 
