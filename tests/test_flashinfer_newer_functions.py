@@ -1,6 +1,7 @@
 """What FlashInfer 0.7.8 added to the functions, and inputs that are valid there but unusual."""
 
 import importlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -356,6 +357,20 @@ def test_flashinfers_lora_vector(vectors, device):
     assert error_of(got, v["out"]) < 2**-6
 
 
+def as_converted(v):
+    """The arguments and x, with x's global scale in W1's, as FlashInfer's scalars have it.
+
+    The layer is the same, but a GPU rounds W1 x to BF16 before W1's scale, and NVFP4 h shows where.
+    """
+    arguments = v.arguments()
+    if v.act_format != "nvfp4":
+        return arguments, v["x"]
+    w1, one = arguments["w1"], torch.ones_like(v["x_global"])
+    x = mf.QuantizedTensor("nvfp4", v["x_q"], v["x_scale"], tensor_scale=one)
+    w1 = replace(w1, tensor_scale=w1.tensor_scale * arguments["x_scale"])
+    return arguments | {"w1": w1, "x_scale": 1.0}, x.dequantize(torch.bfloat16)
+
+
 @pytest.mark.parametrize("finalize", [True, False])
 @pytest.mark.parametrize(
     "case",
@@ -378,7 +393,7 @@ def test_a_lora_delta(load, device, case, finalize):
     rows = rows.view_as(v["topk_ids"]).long()
     if not finalize:
         y = torch.where(rows[..., None] < 0, 0, weights[0][..., None] * y[rows].float()).sum(1)
-    Expected(v.arguments(), v["x"], v.routes, lora=Lora([], w1_delta=delta)).check(y)
+    Expected(*as_converted(v), v.routes, lora=Lora([], w1_delta=delta)).check(y)
     v.check(output_of(call_trtllm(v.weight_format, call, True)))
 
     local = v["topk_ids"].long() - v.local_expert_offset
