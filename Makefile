@@ -1,4 +1,5 @@
-# make demo          builds, then runs, checks and times a quantised layer on the best device here
+# make demo          builds for this machine, then runs, checks and times a layer on its best device
+# make wheel         builds one manylinux wheel for every supported GPU, in dist/
 # make test          runs every test that this machine can
 # make test-gpu      runs the GPU tests alone, and fails without a GPU
 # make sanitize      runs a representative set of them under compute-sanitizer
@@ -17,6 +18,7 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 SGLANG_VENV ?= .venv-sglang
 BUILD ?= build
+NATIVE ?= OFF
 JOBS ?= $(shell nproc)
 SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
 
@@ -26,14 +28,14 @@ ENVIRONMENT := $(VENV)/installed
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
-CONFIGURE = cmake -S . -G Ninja -DMOEFUSE_PYTHON=ON -DMOEFUSE_TESTS=ON \
+CONFIGURE = cmake -S . -G Ninja -DMOEFUSE_PYTHON=ON -DMOEFUSE_TESTS=ON -DMOEFUSE_NATIVE=$(NATIVE) \
 	-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(CMAKE_ARGS)
 PYTEST = $(PYTHON) -m pytest -q $(PYTEST_ARGS)
 CXX_FILES = $(shell find include src tests examples \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build configure demo test test-cpp test-gpu test-install test-newest test-vllm
-.PHONY: test-arm test-sglang sanitize asan lint clean
+.PHONY: wheel test-arm test-sglang sanitize asan lint clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target moefuse_binding
@@ -50,8 +52,18 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m pip install -r $(VENV)/requirements.txt -c constraints.txt cmake ninja
 	touch $@
 
+demo: NATIVE = ON
 demo: build
 	PYTHONPATH=python $(PYTHON) -m moefuse demo
+
+# torch brings OpenMP, and apache-tvm-ffi its own library.
+wheel: $(ENVIRONMENT)
+	rm -f $(BUILD)/plain-wheel/*.whl
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip wheel . --no-deps --no-build-isolation \
+		--wheel-dir $(BUILD)/plain-wheel -C build-dir=$(BUILD)/release -C cmake.define.MOEFUSE_CUDA=ON \
+		-C 'cmake.define.MOEFUSE_GPUS=80;86;89;90;100;120;89-ptx'
+	$(PYTHON) -m auditwheel repair --exclude libgomp.so.1 --exclude libtvm_ffi.so --wheel-dir dist \
+		$(BUILD)/plain-wheel/*.whl
 
 # Threads that spin while they wait make small layers very slow on a busy machine.
 test test-arm test-cpp test-newest test-vllm test-sglang asan: export OMP_WAIT_POLICY ?= passive

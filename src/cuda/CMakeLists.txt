@@ -1,10 +1,3 @@
-set(MOEFUSE_GPUS "80;89;90;89-ptx" CACHE STRING
-  "Compute capabilities to build machine code for, and with -ptx, PTX for that one and all later")
-option(MOEFUSE_HOPPER_ONLY "The same as MOEFUSE_GPUS=90" OFF)
-if(MOEFUSE_HOPPER_ONLY)
-  set(MOEFUSE_GPUS 90)
-endif()
-
 # There are three kinds of code: Hopper's, one with FP8 instructions, and one without.
 set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(all_code)
