@@ -165,8 +165,10 @@ def cutlass_arguments(v, quantized_input=True):
         for name in ["fc1_expert_weights", "fc2_expert_weights"]:
             call[name] = moe.interleave_moe_weights_for_sm90_mixed_gemm(call[name], "fp4")
     elif format != "bf16":
-        s1, s2 = (as_bytes(fi.block_scale_interleave(s)).view(s.shape) for s in scales)
-        s1, s2 = s1.view(torch.int32), s2.view(torch.int32)
+        s1, s2 = (
+            fi.block_scale_interleave(s).view(torch.int32).view(len(s), -1, -(-s.shape[2] // 4))
+            for s in scales
+        )
         if format == "nvfp4":
             call["quant_scales"] = [v["x_global"], s1, a, v["h_global"], s2, d]
         else:

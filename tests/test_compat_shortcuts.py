@@ -7,7 +7,7 @@ import torch
 
 import moefuse as mf
 from compat_tools import as_bytes, call_trtllm, cutlass_arguments, output_of, trtllm_arguments
-from drawn_vectors import DrawnVector
+from drawn_vectors import DRAWN, DrawnVector
 from layers import Captured, same_bits
 from moefuse.compat import _copies, _jobs, hand_over
 from moefuse.compat.aiter.fused_moe import fused_moe
@@ -56,6 +56,24 @@ def test_flashinfers_functions(device, case, translations):
         for is_quantized in (False, True):
             call = cutlass_arguments(v, is_quantized)
             check_repeats(lambda c: moe.cutlass_fused_moe(**c)[0], call, translations)
+
+
+@pytest.mark.parametrize("tokens", [1, 33, 261])
+@pytest.mark.parametrize("case", ["fp8_block_swiglu", "mxfp8_swiglu", "nvfp4_swiglu"])
+def test_scales_that_are_swizzled_or_transposed(device, case, tokens, translations, monkeypatch):
+    if case == "mxfp8_swiglu":  # Six scales in a row, which are padded to eight.
+        monkeypatch.setitem(DRAWN, case, ("mxfp8", "mxfp8", {"hidden_size": 192}))
+    v = DrawnVector(case, device)
+    rows = torch.randint(len(v["x"]), (tokens,), generator=torch.Generator().manual_seed(0))
+    per_token = {"x", "x_q", "x_scale", "routing_logits", "topk_ids", "topk_weights"}
+    v.update({name: v[name][rows] for name in per_token & v.keys()})
+    if case == "fp8_block_swiglu":
+        call = trtllm_arguments(v)
+        results = [call_trtllm("fp8_block", call) for _ in range(2)]
+    else:
+        call = cutlass_arguments(v)
+        results = [moe.cutlass_fused_moe(**call)[0] for _ in range(2)]
+    assert same_bits(*results) and len(translations) == 1
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -179,6 +197,34 @@ def test_what_is_handed_over_is_never_converted_again():
         call_trtllm("mxfp4", call, gemm2_weights=call["gemm2_weights"].clone())
     v.check(call_trtllm("mxfp4", call, gemm2_weights=original.bitwise_xor_(0x88))[0])
     v.check(-call_trtllm("mxfp4", call)[0])
-    call["gemm2_weights"].copy_(original)
-    with pytest.raises(ValueError, match="cannot be written"):
-        call_trtllm("mxfp4", call)
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+@pytest.mark.parametrize("inference", [False, True])
+def test_no_write_to_a_stand_in_is_lost(device, inference):
+    v = DrawnVector("mxfp4_mxfp8_swiglu", device)
+    call = trtllm_arguments(v)
+    new = call["gemm2_weights"].clone()
+    call_trtllm("mxfp4", call)
+    (stand_in,) = hand_over(call["gemm2_weights"])
+    module = torch.nn.Module()
+    module.w2 = torch.nn.Parameter(stand_in, requires_grad=False)
+    with torch.inference_mode(inference):
+        for write in [
+            lambda w: w.copy_(new),
+            lambda w: w.data.copy_(new),
+            lambda w: w.data[1].view(torch.int8).zero_(),
+            lambda w: w.detach().chunk(2)[1].add_(1),
+            lambda w: w.data.__setitem__(0, new[0]),
+            lambda w: torch.bitwise_not(w, out=w.data),
+            lambda w: torch._foreach_zero_([w.data]),
+        ]:
+            for each in (stand_in, module.w2):
+                with pytest.raises(ValueError, match="handed over, so they cannot be written"):
+                    write(each)
+        with pytest.raises(RuntimeError, match="handed over"):
+            module.load_state_dict({"w2": new})
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            module.w2.data = new
+        for each in (stand_in, module.w2, module.w2.data):
+            v.check(call_trtllm("mxfp4", call, gemm2_weights=each)[0])

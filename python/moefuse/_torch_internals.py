@@ -22,6 +22,8 @@ apply_to_module = torch.nn.Module._apply  # What `to`, `cuda` and their like cal
 count_write = _C._increment_version  # Of each tensor in a tuple; autograd notices it.
 below_autograd = _C._AutoDispatchBelowAutograd
 without_dispatch_modes = _python_dispatch._disable_current_modes
+no_torch_function = _C._disabled_torch_function_impl
+as_subclass = torch.Tensor._make_subclass  # Unlike the public one, it records no view.
 is_transforming = _C._are_functorch_transforms_active
 
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
@@ -95,6 +97,13 @@ def is_recording() -> bool:
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether its class defines its operators, so that its memory need not hold its values."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that this call of an operator would write."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return _pytree.tree_leaves([given.get(each.name) for each in declared if each.is_write])
 
 
 def register_container(

@@ -6,6 +6,7 @@
 #include "binding/layer.h"
 #include "binding/quantize.h"
 #include "binding/router.h"
+#include "cuda/rows/gather_scales.h"
 #include "formats/host_device.h"
 #include "layer/checks.h"
 
@@ -18,6 +19,8 @@ struct KeptCall {
   Call call;
   std::optional<Router> router;
   TensorView logits;
+  TensorView scattered_scale;  // If present, x.scale is gathered from it.
+  cuda::GatherScales gather;
 };
 
 // Takes the tensor's bytes as they lie, whatever dtype and shape it gives them.
@@ -44,7 +47,25 @@ ffi::ObjectRef keep_call(Handle layer, ffi::AnyView out, ffi::AnyView workspace,
   return make_handle(kept);
 }
 
-// The caller vouches that each tensor is dense and on the layer's device.
+// From now on the scale has `source_bytes`. The caller vouches that the strides stay inside it.
+void keep_scale_strides(Handle handle, std::int64_t source_bytes, std::int64_t word,
+                        std::int64_t row, std::int64_t band, std::int64_t tile) {
+  KeptCall& kept = *from_handle<KeptCall>(handle);
+  const auto bytes = static_cast<std::int64_t>(byte_count(kept.call.x.scale));
+  kept.scattered_scale = {.dtype = DType::kUInt8, .rank = 1, .shape = {source_bytes}};
+  kept.gather = {word, row, band, tile, bytes / row_count(kept.call.x.data), bytes};
+}
+
+void gather(const cuda::GatherScales& job, [[maybe_unused]] Device device,
+            [[maybe_unused]] Stream stream) {
+#ifdef MOEFUSE_WITH_CUDA
+  if (device.type == DeviceType::kCuda) return cuda::gather_scales(job, device.index, stream);
+#endif
+  for (std::int64_t byte = 0; byte < job.bytes; ++byte) job.write(byte);
+}
+
+// The caller vouches that each tensor is dense and on the layer's device. Without a tensor_scale,
+// the kept one must still exist.
 void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                  ffi::AnyView scale, ffi::AnyView tensor_scale, ffi::AnyView ids,
                  ffi::AnyView weights, ffi::AnyView logits, ffi::AnyView bias) {
@@ -55,24 +76,33 @@ void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::A
   point_at(call.out, out, "out");
   point_at(call.workspace, workspace, "workspace");
   point_at(call.x.data, x, "x");
-  point_at(call.x.scale, scale, "x.scale");
-  point_at(call.x.tensor_scale, tensor_scale, "x.tensor_scale");
+  const bool gathers = kept.scattered_scale.present();
+  point_at(gathers ? kept.scattered_scale : call.x.scale, scale, "x.scale");
+  if (tensor_scale != nullptr) point_at(call.x.tensor_scale, tensor_scale, "x.tensor_scale");
 
-  // One allocation serves the routes and the workspace.
+  // One allocation serves the routes, the gathered scales and the workspace.
   const TensorView& slots = call.routes.ids;
   const std::size_t half = kept.router ? round_up(byte_count(slots), kAlignment) : 0;
+  const std::size_t head =
+      2 * half + (gathers ? round_up(byte_count(call.x.scale), kAlignment) : 0);
   const std::size_t rest =
       call.workspace.present() ? 0 : kept.layer->workspace_size(slots.shape[0], slots.shape[1]);
   ffi::Tensor scratch;
   std::byte* memory = nullptr;
-  if (half + rest > 0) {
-    scratch = torch_bytes(2 * half + rest, device);
+  if (head + rest > 0) {
+    scratch = torch_bytes(head + rest, device);
     memory = static_cast<std::byte*>(scratch.data_ptr());
   }
   if (rest > 0) {
     call.workspace = to_view(scratch, "workspace");
-    call.workspace.data = memory + 2 * half;
+    call.workspace.data = memory + head;
     call.workspace.shape[0] = static_cast<std::int64_t>(rest);
+  }
+  if (gathers) {
+    call.x.scale.data = memory + 2 * half;
+    kept.gather.source = static_cast<const std::uint8_t*>(kept.scattered_scale.data);
+    kept.gather.out = static_cast<std::uint8_t*>(call.x.scale.data);
+    gather(kept.gather, device, call.stream);
   }
   if (kept.router) {
     call.routes.ids.data = memory;
@@ -90,6 +120,7 @@ void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::A
 }  // namespace
 
 MOEFUSE_EXPORT(keep_call)
+MOEFUSE_EXPORT(keep_scale_strides)
 MOEFUSE_EXPORT(repeat_call)
 
 }  // namespace moefuse::binding

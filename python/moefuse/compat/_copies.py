@@ -12,7 +12,7 @@ from moefuse._arguments import check_stack_limits, is_costly, require_own_values
 from moefuse._layer import MoE
 from moefuse._ops import refuse_recording
 from moefuse.compat._checks import as_bytes
-from moefuse.compat._writes import Stamp, device_of, stamp, stand_in_for, watch_from_now
+from moefuse.compat._writes import Stamp, StandIn, device_of, stamp, stand_in_for, watch_from_now
 
 Tensors = Mapping[str, torch.Tensor]
 Stamps = dict[str, Stamp]
@@ -95,10 +95,10 @@ class Copy:
         """Converts the tensors: in place if it can, so that captured graphs follow."""
         given = {name: tensor.detach() for name, tensor in {**weights, **constants}.items()}
         for name, tensor in given.items():
-            if tensor.is_meta and device_of(tensor) != tensor.device:
+            if type(tensor) is StandIn:
                 raise ValueError(
                     f"{name} was handed over, so it cannot be converted again; it serves only the "
-                    "options and constants of earlier calls, and cannot be written"
+                    "options and constants of earlier calls"
                 )
             if is_costly(tensor) and (tensor.ndim > 2 or name in constants):  # Scales may be flat.
                 check_stack_limits(name, tensor.shape)
@@ -148,7 +148,8 @@ def copy_of(
     device = None
     for name, tensor in tensors.items():
         require_type(name, tensor, torch.Tensor)
-        require_own_values(name, tensor)
+        if type(tensor) is not StandIn:
+            require_own_values(name, tensor)
         place = device_of(tensor)
         device = device or place
         if place != device and not (tensor.is_cpu and name in may_be_on_cpu):

@@ -15,6 +15,15 @@ Call = Mapping[str, Any]  # By the names of the other library's parameters.
 Logits = tuple[Router, Tensor]
 
 
+class Strides(NamedTuple):
+    """Of scales, in bytes. A word is 4 bytes of a row, a band 32 rows, and a tile 4 bands."""
+
+    word: int
+    row: int
+    band: int
+    tile: int
+
+
 class Job(NamedTuple):
     """One call of a native layer, for a result in `dtype` whatever x's is."""
 
@@ -24,7 +33,8 @@ class Job(NamedTuple):
     dtype: torch.dtype
     out: Tensor | None = None
     workspace: Tensor | None = None
-    # If x, or else its scales, took a kernel: a function, and the given tensors that it takes.
+    scattered: tuple[Tensor, Strides] | None = None  # Where x's scales were gathered from.
+    # If x took a kernel: a function, and the given tensors that it takes.
     remake: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None = None
 
     def routes(self) -> Routes:

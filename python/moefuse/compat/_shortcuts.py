@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, empty, empty_like, is_grad_enabled
+from torch import Tensor, empty_like, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from moefuse._arguments import is_dense
@@ -19,15 +19,16 @@ from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import is_direct, refuse_recording
 from moefuse._quantized import to_native
 from moefuse._router import Routes, router_to_native, routes_to_native
-from moefuse._torch_internals import count_write, is_marked, is_tracing, layout_check, version_of
+from moefuse._torch_internals import count_write, is_marked, is_tracing, layout_check
 from moefuse.compat._copies import STATELESS, shortcuts
-from moefuse.compat._jobs import Call, Job
-from moefuse.compat._writes import is_stamped
+from moefuse.compat._jobs import Call, Job, Strides
+from moefuse.compat._writes import StandIn, is_stamped
 
 _MOST_KEYS, _MOST_FOR_A_KEY = 4096, 4
 _IMMUTABLE = (type(None), int, float, str, torch.dtype)
 _repeat = lib.repeat_call
 _is_capturing = torch.cuda.is_current_stream_capturing
+_storage_of, _offset_of = Tensor.untyped_storage, Tensor.storage_offset
 
 
 class Names(NamedTuple):
@@ -40,18 +41,14 @@ class Names(NamedTuple):
 
 def _getter(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     """An itemgetter that gives a sequence, however few the positions."""
-    return (
-        itemgetter(*positions)
-        if len(positions) > 1
-        else lambda values: [values[i] for i in positions]
-    )
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _states(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-    return [
-        (id(t.untyped_storage()), t.storage_offset(), is_marked(t) or (t.is_meta and version_of(t)))
-        for t in tensors
-    ]
+def _states(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> list[int]:
+    """Only `parts` are smaller than their storages, so only they could lie elsewhere in them."""
+    return [*map(id, map(_storage_of, tensors)), *map(is_marked, tensors), *map(_offset_of, parts)]
 
 
 def _source_of(view: Tensor | None, tensors: Sequence[Tensor]) -> Tensor | None:
@@ -69,20 +66,19 @@ def _source_of(view: Tensor | None, tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def _input_sources(job: Job, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    """Those of `tensors` that hold x, its scale and its tensor scale, and what must be remade."""
-    x, remake = job.x, job.remake
+    """Those of `tensors` that hold x, its scale and its tensor scale, and the scale's Strides."""
+    x = job.x
     if isinstance(x, Tensor):
         if x.dtype != job.dtype:
             raise LookupError
-        return None if remake else x, None, None, remake
+        return None if job.remake else x, None, None, None
     own = None if x.tensor_scale is job.copy.one else x.tensor_scale
-    scale = None if remake else _source_of(x.scale, tensors)
-    if scale is not None and x.scale is not None and not x.scale.is_contiguous():
-        if scale.itemsize != x.scale.itemsize or not x.scale.T.is_contiguous():
+    scale, strides = job.scattered or (_source_of(x.scale, tensors), None)
+    if strides is None and x.scale is not None and not x.scale.is_contiguous():
+        if x.scale.itemsize != 4 or not x.scale.T.is_contiguous():
             raise LookupError
-        layout: dict[str, Any] = {"size": x.scale.shape, "stride": x.scale.stride()}
-        remake = (functools.partial(torch.as_strided_copy, **layout), (scale,))
-    return x.data, scale, _source_of(own, tensors), remake
+        strides = Strides(word=4 * len(x.scale), row=4, band=4 * 32, tile=4 * 128)
+    return x.data, scale, _source_of(own, tensors), strides
 
 
 def _routing_sources(job: Job) -> tuple[Tensor | None, ...]:
@@ -125,33 +121,37 @@ class _Shortcut:
         stamped = [index for index in first.values() if is_stamped(values[index])]
         if not all(is_marked(values[index]) or values[index].is_meta for index in stamped):
             raise LookupError
-        self._options, self._tensors, self._stamped = map(
-            _getter, (options, [*first.values()], stamped)
+        parts = [i for i in stamped if values[i].nbytes != _storage_of(values[i]).nbytes()]
+        self._options, self._tensors, self._stamped, self._parts = map(
+            _getter, (options, [*first.values()], stamped, parts)
         )
         self._expected = (is_grad_enabled(), self._options(values))
         self._have_the_layout = layout_check(*self._tensors(values))
-        self._states = _states(self._stamped(values))
+        self._states = _states(self._stamped(values), self._parts(values))
 
         tensors = self._tensors(values)
-        x, scale, tensor_scale, remake = _input_sources(job, tensors)
+        x, scale, tensor_scale, strides = _input_sources(job, tensors)
         operands = (job.out, job.workspace, x, *_routing_sources(job))
         if not all(each is None or is_dense(each) for each in operands):
             raise LookupError
         given = (*operands, scale, tensor_scale)
         self._operands = _getter([-1 if each is None else first[id(each)] for each in given])
+        remake = job.remake
         self._remake = remake and (remake[0], _getter([first[id(each)] for each in remake[1]]))
 
         self._copy, self._layer = job.copy, job.copy.layer  # The layer keeps alive what it reads.
         self._kept = _keep(job, result)
+        if strides is not None:
+            lib.keep_scale_strides(self._kept, scale.nbytes, *strides)
         self._is_on_gpu, self._is_like_x = result.is_cuda, isinstance(job.x, Tensor)
-        self._empty = functools.partial(empty, *result.shape, dtype=job.dtype, device=result.device)
+        self._empty = functools.partial(result.new_empty(0).new_empty, result.shape)
 
     def attempt(self, values: list[Any]) -> Tensor | None:
         """The result, or None for a call that is not alike."""
         if (
             (is_grad_enabled(), self._options(values)) != self._expected
             or not self._have_the_layout(*self._tensors(values))
-            or _states(self._stamped(values)) != self._states
+            or _states(self._stamped(values), self._parts(values)) != self._states
             or (self._twins and any(values[i] is not values[j] for i, j in self._twins))
         ):
             return None
@@ -159,14 +159,11 @@ class _Shortcut:
         if self._is_on_gpu and _is_capturing():
             self._copy.captured = True
         if self._remake is not None:
-            made = self._remake[0](*self._remake[1](values))
-            x, scale = (made, None) if x is None else (x, made)
+            x = self._remake[0](*self._remake[1](values))
         if out is not None:
             count_write((out,))
         else:
             out = empty_like(x) if self._is_like_x else self._empty()
-        if tensor_scale is None:  # Unread, unless x has one.
-            tensor_scale = self._copy.one
         follow_torch_threads()
         _repeat(self._kept, out, workspace, x, scale, tensor_scale, ids, weights, logits, bias)
         result: Tensor = out
@@ -210,7 +207,7 @@ def perform(
     if (
         key is not None
         and result.numel()
-        and is_direct((*values, result))
+        and is_direct(each for each in (*values, result) if type(each) is not StandIn)
         and job.copy.wants_shortcut
     ):
         if len(shortcuts) >= _MOST_KEYS:

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moefuse._torch_internals import is_external, is_marked, lazy_clone, version_of
+from moefuse._torch_internals import (
+    as_subclass,
+    is_external,
+    is_marked,
+    lazy_clone,
+    no_torch_function,
+    version_of,
+    written_by,
+)
 
 
 @dataclass(eq=False)
@@ -49,12 +57,34 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return (watch and watch.handed_over_on) or tensor.device
 
 
+class StandIn(torch.Tensor):
+    """Takes the place of weights that were handed over. It and its views refuse to be written."""
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(each, cls) for each in written_by(op, args, kwargs or {})):
+            raise ValueError(
+                "these weights were handed over, so they cannot be written; "
+                "pass new weights as new tensors"
+            )
+        with torch.inference_mode(False):  # A view shares its base's version counter.
+            result = super().__torch_dispatch__(op, types, args, kwargs or {})
+            if not op.is_view:
+                return result
+            if isinstance(result, torch.Tensor):
+                return as_subclass(cls, result)
+            return [as_subclass(cls, each) for each in result]
+
+
 def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor without memory, which takes the place of this one's storage in stamps."""
-    with torch.inference_mode(False):  # So that it has a version counter.
-        stand_in = torch.empty_strided(
+    with torch.inference_mode(False):
+        plain = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
         )
+        stand_in: torch.Tensor = as_subclass(StandIn, plain)
     watch = _watches[stand_in.untyped_storage()] = _watches.pop(tensor.untyped_storage())
     watch.marked, watch.handed_over_on = False, tensor.device
     return stand_in

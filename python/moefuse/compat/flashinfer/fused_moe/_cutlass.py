@@ -1,8 +1,6 @@
 """cutlass_fused_moe."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +21,7 @@ from moefuse.compat._checks import (
 )
 from moefuse.compat._copies import copy_of
 from moefuse.compat._inputs import block_scaled_input
-from moefuse.compat._jobs import Call, Job
+from moefuse.compat._jobs import Call, Job, Strides
 from moefuse.compat._shortcuts import Names, perform
 from moefuse.compat.flashinfer._layouts import unswizzle
 from moefuse.compat.flashinfer.autotuner import _before_call
@@ -91,13 +89,6 @@ def _input(
 def _multiplied(x: Tensor, multipliers: Tensor) -> Tensor:
     product = x * (multipliers if multipliers.ndim == 1 else multipliers.flatten())
     return dense(product if product.dtype == x.dtype else product.to(x.dtype))
-
-
-def _unswizzler(tokens: int, blocks: int) -> Callable[[Tensor], Tensor]:
-    """Gives the plain scales' bytes. Up to 32 tokens lie in one band, which one copy gathers."""
-    if tokens <= 32 and blocks % 4 == 0:
-        return partial(torch.as_strided_copy, size=(tokens, blocks // 4, 4), stride=(16, 512, 1))
-    return lambda scales: unswizzle("input_sf", as_bytes(scales), tokens, blocks).contiguous()
 
 
 def cutlass_fused_moe(
@@ -202,7 +193,7 @@ def translate(call: Call) -> Job | Tensor:
         weights,
         constants,
     )
-    remake: Any = None
+    remake = scattered = None
     x_scales = call["input_sf"]
     if mode == "int4":
         reshaped("quant_scales[2]", scales[2], given.shape[1])
@@ -212,11 +203,11 @@ def translate(call: Call) -> Job | Tensor:
         blocks = given.shape[1] // (8 if act_format == "nvfp4" else 32)
         x_scales = as_bytes(typed("input_sf", x_scales, *SCALE_BYTES))
         if x_scales.is_contiguous():
-            remake = (_unswizzler(len(given), blocks), (call["input_sf"],))
+            scattered = call["input_sf"], Strides(512, 16, 4, tile=128 * (blocks + -blocks % 4))
         x_scales = unswizzle("input_sf", x_scales, len(given), blocks)
     x = _input(given, x_scales, act_format, copy.one)
     _before_call(copy, len(given), top_k, call["tune_max_num_tokens"])
-    job = Job(copy, x, routes, dtype, call["output"], call["workspace_buffer"], remake)
+    job = Job(copy, x, routes, dtype, call["output"], call["workspace_buffer"], scattered, remake)
     if format == "bf16" and given.shape[1] == w1.shape[2] < copy.layer.hidden_size:
         padded = torch.nn.functional.pad(given, (0, copy.layer.hidden_size - given.shape[1]))
         return job._replace(x=padded).run(given.shape[1])
