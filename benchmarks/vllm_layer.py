@@ -2,7 +2,8 @@
 
 The weights are random, in a released model's shape, and only the routed experts are quantised.
 Each engine has a process of its own, and draws the same checkpoint on the GPU as it loads. They all
-start at once, and are timed one at a time. The exit status says whether log-probabilities agree.
+start at once, and are timed one at a time. Both sides' log-probabilities are compared with those of
+the same weights in FP32, and the exit status says whether the plugin's are as near as stock's.
 """
 
 import argparse
@@ -22,14 +23,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import vllm_reference
 
 BATCHES = (1, 8, 64)
 PROMPTS = (1, 8)  # That share a prefill's tokens.
 CONTEXT, SHORT, LONG, PREFILL, REPEATS = 32, 4, 36, 8192, 3
 VOCABULARY = 2048
-# Of the median, between log-probabilities that vary by about 1. FP8 activations alone move each
-# layer's result by 4%, and a route that flips moves it by more.
-LARGEST_GAP = 0.1
+_COMMON = {"vocab_size": VOCABULARY, "dtype": "bfloat16", "max_position_embeddings": 131072}
+# The plugin's median error over stock's. Both round at about the same places, so it should be 1.
+# The rest allows for chance: an error depends on which routes flip, and decoding has 64 tokens.
+LARGEST_RATIO = 1.25
 
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -104,7 +107,8 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
 def normal(*shape: int, deviation: float | None = None) -> torch.Tensor:
-    return (torch.randn(shape) * (deviation or shape[-1] ** -0.5)).bfloat16()
+    values = torch.randn(shape, dtype=torch.float32)  # vLLM changes the default as it loads.
+    return (values * (deviation or shape[-1] ** -0.5)).bfloat16()
 
 
 def random_bytes(*shape: int) -> torch.Tensor:
@@ -117,7 +121,8 @@ def projection(
     """Its tensors by role, for all the experts, with values of about 1 / sqrt(columns)."""
 
     def scales(deviation: float, *shape: int) -> torch.Tensor:
-        return (0.75 + torch.rand(experts, *shape) / 2) / deviation / columns**0.5
+        spread = torch.rand(experts, *shape, dtype=torch.float32)
+        return (0.75 + spread / 2) / deviation / columns**0.5
 
     method = settings["quant_method"]
     if method == "fp8":
@@ -192,9 +197,13 @@ def checkpoint(config: dict[str, Any], device: torch.device) -> Tensors:
         with device:
             tensors = list(decoder_layer(config))
         yield from ((f"model.layers.{index}.{name}", tensor) for name, tensor in tensors)
-    yield "model.embed_tokens.weight", normal(VOCABULARY, hidden, deviation=1)
-    yield "model.norm.weight", torch.ones(hidden)
-    yield "lm_head.weight", normal(VOCABULARY, hidden)
+    with device:
+        ends = {
+            "model.embed_tokens.weight": normal(VOCABULARY, hidden, deviation=1),
+            "model.norm.weight": torch.ones(hidden),
+            "lm_head.weight": normal(VOCABULARY, hidden),
+        }
+    yield from ends.items()
 
 
 def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -> Any:
@@ -207,8 +216,7 @@ def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -
             return checkpoint(config, torch.device(current_platform.device_type))
 
     register_model_loader("random")(RandomLoader)
-    common = {"vocab_size": VOCABULARY, "dtype": "bfloat16", "max_position_embeddings": 131072}
-    Path(folder, "config.json").write_text(json.dumps(config | common))
+    Path(folder, "config.json").write_text(json.dumps(config | _COMMON))
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(BATCHES)}
     defaults = {
         "load_format": "random",
@@ -217,6 +225,7 @@ def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -
         "max_model_len": PREFILL + 16,
         "max_num_batched_tokens": PREFILL,
         "max_num_seqs": max(BATCHES),
+        "max_logprobs": VOCABULARY,
         "kv_cache_memory_bytes": 640 << 20,
         "gpu_memory_utilization": 0.05,
         "compilation_config": {"mode": 0, **graphs},
@@ -224,35 +233,68 @@ def start_engine(config: dict[str, Any], folder: str, options: dict[str, Any]) -
     return LLM(folder, **defaults | options)
 
 
-def generate(llm: Any, seeds: range, context: int, tokens: int, score: bool = False) -> list[Any]:
-    """A prompt for each seed. To `score` them, the new tokens are fixed beforehand."""
+def prompt(seed: int, context: int) -> list[int]:
+    return random.Random(seed).choices(range(VOCABULARY), k=context)
+
+
+def generate(llm: Any, seeds: range, context: int, tokens: int, **scores: int) -> list[Any]:
+    """A prompt for each seed. With `scores`, every new token is the prompt's first."""
     from vllm import SamplingParams
 
-    prompts = [random.Random(seed).choices(range(VOCABULARY), k=context) for seed in seeds]
+    prompts = [prompt(seed, context) for seed in seeds]
     common = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "detokenize": False}
-    scored = {"logprobs": 0, "prompt_logprobs": 0}
     settings = [
-        SamplingParams(**common | (scored | {"allowed_token_ids": each[:1]} if score else {}))
+        SamplingParams(**common, **scores, allowed_token_ids=each[:1] if scores else None)
         for each in prompts
     ]
-    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    requests = [{"prompt_token_ids": each} for each in prompts]
     return list(llm.generate(requests, settings, use_tqdm=False))
 
 
 def log_probabilities(llm: Any) -> list[list[float]]:
-    """For each column, of the same 64 decode steps or of the prompts. This warms every shape."""
+    """For each column: of every token in the same 64 decode steps, or of the prompts' own tokens.
+
+    This warms every shape.
+    """
     columns = [
         [
-            result.outputs[0].logprobs[1]
+            result.outputs[0].logprobs[1][token].logprob
             for first in range(0, max(BATCHES), batch)
-            for result in generate(llm, range(first, first + batch), CONTEXT, 2, score=True)
+            for result in generate(
+                llm, range(first, first + batch), CONTEXT, 2, logprobs=VOCABULARY
+            )
+            for token in range(VOCABULARY)
         ]
         for batch in BATCHES
     ]
     for batch in PROMPTS:
-        results = generate(llm, range(batch), PREFILL // batch, 1, score=True)
-        columns.append([step for result in results for step in result.prompt_logprobs[1:]])
-    return [[next(iter(step.values())).logprob for step in column] for column in columns]
+        results = generate(llm, range(batch), PREFILL // batch, 1, prompt_logprobs=0)
+        steps = (step for result in results for step in result.prompt_logprobs[1:])
+        columns.append([next(iter(step.values())).logprob for step in steps])
+    return columns
+
+
+def exact_log_probabilities(config: dict[str, Any], device: torch.device) -> list[list[float]]:
+    """What `log_probabilities` should give."""
+    weights = dict(checkpoint(config, device))
+    score = partial(vllm_reference.log_probabilities, config | _COMMON, weights)
+
+    def prompts(count: int, context: int) -> torch.Tensor:
+        return torch.tensor([prompt(seed, context) for seed in range(count)], device=device)
+
+    ids = prompts(max(BATCHES), CONTEXT)
+    columns = [score(torch.cat((ids, ids[:, :1]), dim=1))[:, -1]] * len(BATCHES)
+    for batch in PROMPTS:
+        ids = prompts(batch, PREFILL // batch)
+        columns.append(score(ids)[:, :-1].gather(2, ids[:, 1:, None]))
+    return [column.flatten().tolist() for column in columns]
+
+
+def median_gaps(first: list[list[float]], second: list[list[float]]) -> list[float]:
+    return [
+        statistics.median(abs(a - b) for a, b in zip(*columns, strict=True))
+        for columns in zip(first, second, strict=True)
+    ]
 
 
 def gpu_time(work: Callable[[], object]) -> collections.Counter[str]:
@@ -336,8 +378,8 @@ def table(title: str, columns: list[str], rows: dict[str, list[str]]) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
-    times, gaps, ratios = {}, {}, {}
+def report(results: dict[str, list[dict[str, Any]]], exact: dict[str, Any], kernels: int) -> bool:
+    times, gaps, ratios, errors = {}, {}, {}, {}
     for model, (stock, ours) in results.items():
         columns = list(stock["times"])
         totals = [[sum(side["times"][each].values()) for each in columns] for side in (stock, ours)]
@@ -346,11 +388,9 @@ def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
         times[f"{model}, {stock['kernel']}"] = [
             f"{a:.1f} / {b:.1f} = {a / b:.3f}" for a, b in pairs
         ]
-        own = stock["logprobs"][0], stock["logprobs"][len(BATCHES) - 1]
-        gaps[model] = [
-            statistics.median(abs(a - b) for a, b in zip(*sides, strict=True))
-            for sides in (*zip(stock["logprobs"], ours["logprobs"], strict=True), own)
-        ]
+        gaps[model] = [f"{gap:.4f}" for gap in median_gaps(stock["logprobs"], ours["logprobs"])]
+        sides = (median_gaps(side["logprobs"], exact[model]) for side in (ours, stock))
+        errors[model] = list(zip(*sides, strict=True))
         for name, side in (("stock", stock), ("plugin", ours)) if kernels else ():
             for column, run in side["times"].items():
                 print(f"\n{model}, {name}, {column}")
@@ -360,9 +400,13 @@ def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> bool:
         means = map(statistics.geometric_mean, zip(*map(ratios.get, MEAN_OF), strict=True))
         times["Geometric mean of the first three"] = [f"{mean:.3f}" for mean in means]
     table("µs of a layer, stock / plugin", columns, times)
-    cells = {model: [f"{gap:.4f}" for gap in each] for model, each in gaps.items()}
-    table("Median gap between log-probabilities", [*columns, "Stock's own batches"], cells)
-    return all(gap < LARGEST_GAP for each in gaps.values() for gap in each[:-1])
+    table("Median gap between the sides' log-probabilities", columns, gaps)
+    cells = {
+        model: [f"{a:.4f} / {b:.4f} = {a / b:.2f}" for a, b in each]
+        for model, each in errors.items()
+    }
+    table("Their median error, plugin / stock", columns, cells)
+    return all(ours <= LARGEST_RATIO * stock for each in errors.values() for ours, stock in each)
 
 
 def main() -> None:
@@ -374,18 +418,25 @@ def main() -> None:
 
     spawn, count, results = multiprocessing.get_context("spawn"), 2 * len(args.models), {}
     with spawn.Manager() as manager, concurrent.futures.ProcessPoolExecutor(count, spawn) as pool:
-        shared = args.engine, manager.Barrier(count), manager.Lock()
+        ready = manager.Barrier(count + 1)
+        shared = args.engine, ready, manager.Lock()
         jobs = {
             model: [pool.submit(measure, MODELS[model], on, *shared) for on in (False, True)]
             for model in args.models
         }
+        try:  # While the engines start.
+            gpu = torch.device("cuda")
+            exact = {model: exact_log_probabilities(MODELS[model], gpu) for model in args.models}
+            torch.cuda.empty_cache()
+        finally:
+            ready.wait()
         for model, sides in jobs.items():
             errors = [error for side in sides if (error := side.exception())]
             for error in errors:
                 traceback.print_exception(error)
             if not errors:
                 results[model] = [side.result() for side in sides]
-        agree = bool(results) and report(results, args.kernels)
+        agree = bool(results) and report(results, exact, args.kernels)
         sys.stdout.flush()
     sys.exit(not agree or len(results) < len(jobs))
 
