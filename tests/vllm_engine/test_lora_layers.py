@@ -87,16 +87,18 @@ def test_each_token_gets_its_own_adapter(config, format, form):
 
 
 @pytest.mark.parametrize("form", ["each", "joined"])
-def test_the_shards_of_tensor_parallelism_add_up(config, monkeypatch, form):
+@pytest.mark.parametrize(("format", "ranks"), [("bf16", 2), ("fp8_block", 8)])
+def test_the_shards_of_tensor_parallelism_add_up(config, monkeypatch, form, format, ranks):
+    """Eight ranks would cut the FP8 block, so the first takes all of it."""
     inputs, total = tokens(TOKENS), 0
-    for rank in range(2):
+    for rank in range(ranks):
         config.compilation_config.static_forward_context.clear()
         monkeypatch.setattr(moe_config, "get_tensor_model_parallel_rank", lambda rank=rank: rank)
-        wrapped = Wrapped(config, form=form, tp_size=2)
+        wrapped = Wrapped(config, format, form, tp_size=ranks)
         wrapped.load(0, seed=30)
         wrapped.choose([0, 0, -1])
         total += wrapped.run(*inputs).float()
-    assert relative_error(total, wrapped.expected(*inputs)) < LIMIT
+    assert relative_error(total, wrapped.expected(*inputs)) < limit_of(format)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -1,15 +1,17 @@
 """Each of vLLM's methods and routers, on its own layer class and weight loader."""
 
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization import get_quantization_config, moe_wna16
+from vllm.model_executor.layers.quantization import auto_gptq, get_quantization_config, moe_wna16
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
@@ -68,12 +70,14 @@ def assert_ranks_add_up(monkeypatch, folder, ranks, method, draft=None, quant_co
         ("mixtral-bf16", 4, "UnquantizedFusedMoEMethod"),  # 40 columns each
         ("glm4moe-ct-fp8-channel", 4, "CompressedTensorsW8A8Fp8MoEMethod"),
         ("qwen3moe-ct-fp8-block", 1, "CompressedTensorsW8A8Fp8MoEMethod"),  # A block and a half
+        ("qwen3moe-ct-fp8-block", 3, "CompressedTensorsW8A8Fp8MoEMethod"),
         ("deepseekv3-fp8-block", 8, "Fp8MoEMethod"),  # One block: seven ranks hold nothing.
         ("qwen3moe-ct-nvfp4", 4, "CompressedTensorsW4A4Nvfp4MoEMethod"),
         ("kimik2-ct-int4-g32", 8, "CompressedTensorsWNA16MoEMethod"),
         ("qwen2moe-ct-int4-asym", 2, "CompressedTensorsWNA16MoEMethod"),
         ("qwen3moe-awq", 1, "AutoAWQMoEMethod"),
         ("qwen3moe-awq", 2, "MoeWNA16Method"),
+        ("qwen3moe-awq", 8, "MoeWNA16Method"),
         ("mixtral-gptq", 3, "AutoGPTQMoEMethod"),
         ("mixtral-gptq", 2, "MoeWNA16Method"),
         ("mixtral-gptq", 4, "MoeWNA16Method"),
@@ -84,10 +88,52 @@ def test_ranks_add_up_wherever_they_cut(vectors, monkeypatch, name, ranks, metho
     assert_ranks_add_up(monkeypatch, vectors / "checkpoints" / name, ranks, method)
 
 
-def test_ranks_that_would_cut_a_partial_block_are_refused(vectors, monkeypatch):
+def test_ranks_add_up_where_deepseeks_dialect_has_a_partial_block(vectors, monkeypatch):
     folder = vectors / "checkpoints" / "qwen3moe-ct-fp8-block"
-    with pytest.raises(NotImplementedError, match="partial group; add --enable-expert-parallel"):
-        assert_ranks_add_up(monkeypatch, folder, 2, "")
+    draft, config = Draft.read(folder), Fp8Config(True, weight_block_size=[128, 128])
+    draft.rename(lambda name: name.replace("weight_scale", "weight_scale_inv"))
+    assert_ranks_add_up(monkeypatch, folder, 2, "Fp8MoEMethod", draft, config)
+
+
+def test_biases_are_cut_where_their_weights_are(config, vectors, monkeypatch):
+    draft = Draft.read(vectors / "checkpoints" / "mixtral-gptq")
+    for name, scales in list(draft.tensors.items()):
+        if ".experts." in name and name.endswith(".scales"):
+            draft.tensors[name.replace("scales", "bias")] = torch.randn_like(scales[0])
+    monkeypatch.setattr(auto_gptq, "check_moe_marlin_supports_layer", lambda *_, **__: True)
+    quant_config = auto_gptq.AutoGPTQConfig.from_config(draft.config["quantization_config"])
+    call = (torch.randn(5, 128).bfloat16(), *torch.rand(5, 4).topk(2))
+
+    def output(ranks):
+        config.compilation_config.static_forward_context.clear()
+        load = partial(load_rank, monkeypatch, draft, quant_config, (4, 2, 128, 192), ranks=ranks)
+        return sum(load(rank).forward_modular(*call).float() for rank in range(ranks))
+
+    assert relative_error(output(2), output(1)) < LIMIT
+
+
+def test_a_tensor_of_another_width_is_not_cut_to_fit(vectors, monkeypatch):
+    draft = Draft.read(vectors / "checkpoints" / "deepseekv3-fp8-block")
+    config = Fp8Config(True, weight_block_size=[128, 128])
+    with pytest.raises(ValueError, match="a width of 256 needs"):
+        load_rank(monkeypatch, draft, config, (16, 2, 256, 256), ranks=16)
+
+
+def test_ranks_that_would_cut_gpt_osss_groups_are_refused():
+    options = {"quant_config": Fp8Config(True, weight_block_size=[128, 128]), "tp_size": 8}
+    with pytest.raises(NotImplementedError, match="layout; add --enable-expert-parallel"):
+        FusedMoEFactory(4, 2, 128, 128, activation="swigluoai", has_bias=True, **options)
+
+
+def test_zero_points_are_cut_where_their_weights_are(vectors, monkeypatch, tmp_path):
+    draft = Draft.read(vectors / "checkpoints" / "mixtral-gptq")
+    draft.config["quantization_config"]["sym"] = False
+    for name, zeros in draft.tensors.items():
+        if name.endswith("qzeros"):
+            draft.tensors[name] = torch.randint_like(zeros, 1 << 31) & 0x77777777
+    config = moe_wna16.MoeWNA16Config.from_config(draft.config["quantization_config"])
+    folder = draft.save(tmp_path / "asymmetric")
+    assert_ranks_add_up(monkeypatch, folder, 4, "MoeWNA16Method", quant_config=config)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -208,6 +254,12 @@ def test_a_gated_fp8_shared_expert_joins_the_call_and_follows_a_reload(config, b
         assert relative_error(layer.forward_monolithic(x, torch.randn(9, 4)), expected) < LIMIT
 
 
+@pytest.fixture
+def on_device():
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        yield
+
+
 def block_with_gate():
     block = torch.nn.Module()
     block.gate = ReplicatedLinear(64, 4, bias=False)
@@ -216,7 +268,7 @@ def block_with_gate():
     return block, block.experts.routed_experts
 
 
-def test_a_gate_that_the_model_replaces_afterwards_gives_the_logits():
+def test_a_gate_that_the_model_replaces_afterwards_gives_the_logits(on_device):
     block, layer = block_with_gate()
     block.gate = block.experts.gate = ReplicatedLinear(64, 4, bias=False)
     for parameter in layer.parameters():
@@ -228,7 +280,7 @@ def test_a_gate_that_the_model_replaces_afterwards_gives_the_logits():
     assert relative_error(layer.forward_monolithic(x, logits), expected) < LIMIT
 
 
-def test_a_parameter_that_the_model_replaces_afterwards_is_refused():
+def test_a_parameter_that_the_model_replaces_afterwards_is_refused(on_device):
     block, layer = block_with_gate()
     block.gate.weight = torch.nn.Parameter(torch.ones(4, 64))
     with pytest.raises(NotImplementedError, match="a block that replaces its gate"):
@@ -236,9 +288,24 @@ def test_a_parameter_that_the_model_replaces_afterwards_is_refused():
 
 
 @pytest.mark.parametrize("on_input", [False, True])
-def test_the_outputs_scale_never_moves_ahead_of_the_activation(on_input):
+def test_the_outputs_scale_never_moves_ahead_of_the_activation(config, on_device, on_input):
     block, mlp = torch.nn.Module(), Qwen3MoeMLP(64, 32, "silu", reduce_results=False).bfloat16()
     scale = {"routed_scaling_factor": 2.0, "routed_scale_mode": RoutedScaleMode.OUTPUT}
     options = {"shared_experts": mlp, "apply_router_weight_on_input": on_input}
-    block.experts = FusedMoEFactory(4, 1, 64, 32, **scale, **options)
+    block.experts = FusedMoEFactory(4, 1, 64, 32, params_dtype=torch.bfloat16, **scale, **options)
     assert block.experts.routed_scaling_factor == (2.0 if on_input else 1.0)
+    layer = block.experts.routed_experts
+    stacks = (layer.w13_weight, layer.w2_weight, mlp.gate_up_proj.weight, mlp.down_proj.weight)
+    w1, w2, *shared = (each.data.normal_(std=0.2).float() for each in stacks)
+    layer.quant_method.process_weights_after_loading(layer)
+    mlp.gate_up_proj.cpu_linear = mlp.down_proj.cpu_linear = torch.nn.functional.linear
+    x, logits = torch.randn(9, 64).bfloat16(), torch.randn(9, 4)
+
+    def swiglu(w1, w2):
+        gate, up = (w1 @ x.float()[..., None]).chunk(2, dim=1)
+        return (w2 @ (gate * gate.sigmoid() * up))[..., 0]
+
+    ids = logits.argmax(-1)  # Its renormalised weight is 1.
+    with set_forward_context(None, config):
+        y = block.experts(x, logits)
+    assert relative_error(y, 2 * swiglu(w1[ids], w2[ids]) + swiglu(*shared)) < LIMIT

@@ -29,11 +29,12 @@ def _fp8(method: Any) -> Dialect:
         return _PER_TENSOR
     require("FP8 block", list(method.weight_block_size), [FP8_BLOCK, FP8_BLOCK])
     moe, step = method.moe, method.moe_block_shape[0]
+    if moe.tp_size > 1 and moe.intermediate_size % FP8_BLOCK:  # vLLM would misplace finer scales.
+        method.moe_block_shape, method.weight_scale_refine = method.weight_block_size, None
+        step = FP8_BLOCK
     if step == FP8_BLOCK:
         return Dialect(partial(read_fp8_shard, step=step, start=0), FP8_BLOCK)
     # vLLM has repeated the scales, so that a rank may begin inside a block.
-    if moe.tp_size > 1:
-        require("width modulo the FP8 block", moe.intermediate_size % FP8_BLOCK, 0)
     start = moe.tp_rank * moe.intermediate_size_per_partition
     return Dialect(partial(read_fp8_shard, step=step, start=start))
 
@@ -79,9 +80,8 @@ def _converted_int4(method: Any) -> Dialect:
     """AWQ or GPTQ, in a shape that Marlin lacks. vLLM halves the groups until they fit a rank."""
     config = method.quant_config
     require("number of bits", config.weight_bits, 4)
-    if config.has_zp:  # Their loader takes only GPTQ's first version, and leaves no padding.
+    if config.has_zp:  # Their loader takes only GPTQ's first version.
         require("checkpoint_format", config.full_config.get("checkpoint_format", "gptq"), "gptq")
-        require("width on a rank modulo 32", method.moe.intermediate_size_per_partition % 32, 0)
     fits = method.moe.intermediate_size_per_partition % _int4.SMALLEST_GROUP == 0
     return Dialect(_int4.read_bytes, 1 if fits else config.group_size)
 

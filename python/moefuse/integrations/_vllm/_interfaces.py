@@ -19,6 +19,10 @@ SIGNATURES = {
         "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"
     ),
     f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{_MOE}:RoutedExperts._load_w13": (
+        "self expert_data shard_dim shard_id loaded_weight tp_rank load_full"
+    ),
+    f"{_MOE}:RoutedExperts._load_w2": "self expert_data shard_dim loaded_weight tp_rank load_full",
     f"{_MOE}:RoutedExperts.get_expert_weights": "self",
     f"{_MOE}:RoutedExperts.forward_modular": f"self x {_ROUTED}",
     f"{_RUNNER}.__init__": (
@@ -49,11 +53,12 @@ SIGNATURES = {
 ATTRIBUTES = {
     f"{_MOE}.config:FusedMoEConfig": (
         "swiglu_limit swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta "
-        "tp_shard_with_padding intermediate_size_per_partition_unpadded require_decomposed_backend "
-        "is_lora_enabled moe_backend has_bias"
+        "intermediate_size_per_partition_unpadded require_decomposed_backend "
+        "is_lora_enabled moe_backend"
     ),
     f"{_MOE}:FusedMoEMethodBase": "create_weights is_monolithic supports_eplb topk_indices_dtype",
     _RUNNER: "_apply_quant_method shared_experts",
+    _LORA: "_tp_shard_size",
 }
 
 

@@ -3,6 +3,7 @@
 vLLM still reads the adapters, cuts them for this rank, and gives each a slot.
 """
 
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -62,7 +63,9 @@ class _HeldByMoefuse:
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
         one = object.__new__(self.stock)  # vLLM's own wrapper, with one real slot.
-        vars(one).update(vars(self))
+        vars(one).update(vars(self), moe_config=copy(self.moe_config))
+        # It then cuts the adapter where the weights were cut, after whole scale groups.
+        one.moe_config.intermediate_size_per_partition_unpadded = None
         one.create_lora_weights(1, *self._configs)
         one.set_lora(0, lora_a, lora_b)
         experts, width = self._layer.local_experts, self._layer.intermediate_size

@@ -34,6 +34,7 @@ from moefuse.integrations._vllm._host_memory import stage_on_host
 from moefuse.integrations._vllm._log import log_when_all_are_loaded
 from moefuse.integrations._vllm._modular import call_kernel, make_kernel, needs_kernel
 from moefuse.integrations._vllm._refusals import refusal, refuse_engine_options
+from moefuse.integrations._vllm._shards import load_whole_groups
 
 _PLAIN_ACTIVATIONS = {
     "gelu": "geglu",
@@ -89,6 +90,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
     rows: Rows | None = None  # None if the experts are in host memory. Then:
     demand: Demand
     resident: int | None = None
+    is_cut_by_groups = False
     fusion: Fusion
     has_met_block: bool
     config: Any
@@ -113,7 +115,7 @@ class ServedByMoefuse(FusedMoEMethodBase):
         act_dtype: torch.dtype,
         moe_parallel_config: Any,
     ) -> tuple[int, int]:
-        """Has vLLM's loader give each rank whole scale groups. The last ranks then hold fewer."""
+        """Each rank has room for whole scale groups."""
         moe, group = self.moe, self.dialect.group
         hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(
             self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
@@ -121,19 +123,18 @@ class ServedByMoefuse(FusedMoEMethodBase):
         # gpt-oss's MXFP4 loader always does so.
         is_gpt_oss = self._interleaved and "mxfp4" in getattr(self, "weight_dtype", "")
         if width % group and moe.tp_size > 1 and not is_gpt_oss:
-            if moe.has_bias or moe.is_lora_enabled or moe.intermediate_size % group:
+            if self._interleaved:  # The model cuts these itself.
                 raise refusal(
                     self.name,
-                    f"{moe.tp_size} ranks that cut scale groups of {group}, with biases, with LoRA "
-                    "or with a partial group",
+                    f"{moe.tp_size} ranks that cut scale groups of {group} in gpt-oss's layout",
                     "add --enable-expert-parallel",
                 )
-            moe.tp_shard_with_padding = True
+            self.is_cut_by_groups = True
         return hidden, width + -width % group
 
     def _stacks(self, tensors: Mapping[str, torch.Tensor]) -> Stacks:
         moe, width = self.moe, self.moe.intermediate_size_per_partition
-        if moe.tp_shard_with_padding:
+        if self.is_cut_by_groups:
             filled = min(max(moe.intermediate_size - moe.tp_rank * width, 0), width)
         else:
             filled = width if self._interleaved else moe.intermediate_size_per_partition_unpadded
@@ -169,6 +170,8 @@ class ServedByMoefuse(FusedMoEMethodBase):
         is_on_host = self.settings.expert_memory is not None
         with torch.device("cpu") if is_on_host else nullcontext():
             super().create_weights(layer, *arguments, **options)
+        if self.is_cut_by_groups:
+            load_whole_groups(layer, self)
         found = expert_parameters(layer).items()
         parameters = {name: each for name, each in found if is_read(name) and each.numel()}
         self.loaded_names = list(parameters)
