@@ -13,6 +13,7 @@ set_target_properties(moefuse_binding PROPERTIES SKIP_BUILD_RPATH ON)
 
 if(SKBUILD)
   install(TARGETS moefuse_binding DESTINATION moefuse)
+  install(FILES ../../python/moefuse.pth ../../python/_moefuse_guard.py DESTINATION .)
 else()
   set(MOEFUSE_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/python/moefuse" CACHE PATH "Where the binding goes")
   set_target_properties(moefuse_binding PROPERTIES

@@ -67,3 +67,11 @@ def test_a_package_that_cannot_be_imported_stops_the_server(model, tmp_path, por
         log, _ = server.communicate(timeout=300)
     assert server.returncode == 1
     assert "MOEFUSE_SGLANG is set, but the plugin cannot start: a broken installation" in log
+
+
+def test_a_list_of_plugins_without_moefuse_stops_the_server(model, tmp_path, port, monkeypatch):
+    monkeypatch.setenv("SGLANG_PLUGINS", "another")
+    with serving(model("mixtral-bf16")[0].save(tmp_path), port) as server:
+        log, _ = server.communicate(timeout=300)
+    assert server.returncode == 1
+    assert "SGLANG_PLUGINS='another' leaves its plugin out" in log

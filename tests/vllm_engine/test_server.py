@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import httpx
 import torch
 
+from _moefuse_guard import LOADED
 from checkpoint_tools import relative_error
 from vllm_engine.engine import LIMIT
 
@@ -48,3 +50,12 @@ def test_vllm_serve_gives_the_known_logits(checkpoint, tmp_path_factory):
     tops = [choice["logprobs"]["top_logprobs"][0] for choice in response.json()["choices"]]
     logits = torch.tensor([[top[f"token_id:{i}"] for i in range(32)] for top in tops])
     assert relative_error(logits, expected["logits"][:, -1]) < LIMIT
+
+
+def test_a_list_of_plugins_without_moefuse_stops_vllm_but_not_its_own_processes(one_rank):
+    """Its load balancer starts one with an empty list."""
+    start = partial(subprocess.run, [sys.executable, "-c", "import vllm"], capture_output=True)
+    inherited = os.environ | {"VLLM_PLUGINS": ""}
+    assert start(env=inherited).returncode == 0
+    del inherited[LOADED]
+    assert b"leaves its plugin out" in start(env=inherited).stderr

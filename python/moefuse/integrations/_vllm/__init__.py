@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 
+from _moefuse_guard import LOADED
 from moefuse.integrations._engines._settings import is_on, read_settings
 from moefuse.integrations._vllm._interfaces import changed_interfaces
 
@@ -50,3 +51,4 @@ def register() -> None:
     from moefuse.integrations._vllm._hooks import install
 
     install()
+    os.environ[LOADED] = "1"
