@@ -73,6 +73,16 @@ def test_a_state_that_does_not_fit_is_named(samples):
     assert torch.equal(result(block), before * 2)
 
 
+def test_a_model_is_not_pickled(samples, tmp_path):
+    model = mf.from_pretrained(samples.path("mixtral-bf16"), progress=False)
+    with pytest.raises(TypeError, match="use save_pretrained or state_dict"):
+        torch.save(model, tmp_path / "model.pt")
+    with pytest.raises(TypeError, match="deep-copied"):
+        copy.deepcopy(model)
+    ids = torch.arange(3, 8)[None]
+    assert torch.equal(copy.copy(model)(ids).logits, model(ids).logits)
+
+
 @pytest.mark.gpu
 def test_a_move_and_a_graph_keep_what_was_loaded(samples, tmp_path):
     folder = "qwen2moe-ct-int4-asym"

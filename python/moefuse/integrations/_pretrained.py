@@ -66,13 +66,32 @@ def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
     return held + model.__class__.__base__.get_memory_footprint(model, return_buffers)
 
 
+def _refuse_pickling(model: Any, protocol: int) -> None:
+    raise TypeError(
+        "a model with packed experts cannot be pickled or deep-copied; use save_pretrained or "
+        "state_dict"
+    )
+
+
+def _shallow_copy(model: Any) -> Any:
+    """`copy.copy` would otherwise go through pickling."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    return twin
+
+
 @cache
 def _with_packed_experts(kind: type) -> type:
     """A subclass of the same name, by which transformers finds a model's rules.
 
     Methods that are set on a model would have to keep it alive, or lose it before they ran.
     """
-    methods = {"save_pretrained": save_pretrained, "get_memory_footprint": _memory_footprint}
+    methods = {
+        "save_pretrained": save_pretrained,
+        "get_memory_footprint": _memory_footprint,
+        "__reduce_ex__": _refuse_pickling,
+        "__copy__": _shallow_copy,
+    }
     methods |= {name: each for name, each in vars(AdapterMethods).items() if name[0] != "_"}
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
 
