@@ -14,6 +14,7 @@ from moefuse.checkpoints._families import FAMILIES
 from moefuse.cli import main
 
 ROOT = Path(__file__).parents[1]
+LINK = re.compile(r"\]\(([^):]+)\)")
 
 
 def read(path):
@@ -26,8 +27,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/lora.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["api", "formats", "lora", "migration", "routing"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    page = f"docs/{page}.md"
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
 
@@ -52,6 +54,33 @@ def test_the_model_examples_run(page, samples, tmp_path, monkeypatch):
     for name, value in launch.items():
         monkeypatch.setenv(name, value)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
+
+
+def section(page, link):
+    """The text under the heading that a link names, or the file's. None if there is no such."""
+    name, _, anchor = link.partition("#")
+    path = (ROOT / page).parent / name if name else ROOT / page
+    if not path.exists():
+        return None
+    text = read(path) if path.suffix == ".md" else ""
+    if not anchor:
+        return text
+    parts = re.split(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", text), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in parts[1::2]]
+    return parts[2 + 2 * anchors.index(anchor)] if anchor in anchors else None
+
+
+def test_every_link_leads_somewhere():
+    pages = [*ROOT.glob("docs/*.md"), ROOT / "README.md", ROOT / "benchmarks/README.md"]
+    links = [(page, link) for page in pages for link in LINK.findall(read(page))]
+    assert links and not [each for each in links if section(*each) is None]
+
+
+def test_the_readmes_figures_are_those_of_the_sections_that_it_cites():
+    for claim in section("README.md", "#speed").split("\n- "):
+        source = section("README.md", LINK.search(claim)[1])
+        figures, measured = (re.findall(r"\b\d+(?:\.\d+)?", each) for each in (claim, source))
+        assert figures and set(figures) <= set(measured), claim
 
 
 def test_the_support_table_is_the_librarys():
