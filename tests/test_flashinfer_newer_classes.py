@@ -159,6 +159,25 @@ def test_every_config_by_its_layer_and_its_runner(device, name):
         expected.check(inputs[0])
 
 
+@pytest.mark.parametrize("name", ["TrtllmFp4", "CutlassMxfp8", "CutlassBf16"])
+def test_flashinfers_own_keywords(device, name):
+    program = Program(name, device)
+    pack, expected = program.inputs()
+    layer = moe.MoELayer(program.config, device)
+    (runner,) = layer.runners
+    expected.check(runner.forward(runner.pack_inputs(act=pack, weights=program.weights)))
+    x, prepare = (
+        torch.randn(3, 128, device=layer.device).bfloat16(),
+        program.backend.prepare_activations,
+    )
+    assert layer.device == x.device
+    assert torch.equal(
+        prepare(hidden_states_bf16=x)[0].view(torch.uint8), prepare(x)[0].view(torch.uint8)
+    )
+    with pytest.raises(TypeError, match="multiple values"):
+        prepare(x_bf16=x, hidden_states_bf16=x)
+
+
 def test_the_order_of_a_runners_inputs(device):
     program = Program("CutlassMxfp8", device)
     pack = program.inputs()[0]

@@ -72,6 +72,8 @@ def test_names_are_at_each_of_their_paths(module, home, names):
 def test_enums_and_defaults():
     assert [kind for kind in range(14) if fi.is_gated_activation(kind)] == [3, 4, 5, 7, 8, 10, 13]
     assert [each.name for each in moe.Fp8QuantizationType][3:] == ["PerTensorFp8", "PerChannelFp8"]
+    methods = [fi.RoutingMethodType.LogitBiasSigmoidRenorm, fi.RoutingMethodType.LogitBiasSigmoid]
+    assert methods == [11, 12]
     names = ["SWIGLU_ALPHA", "SWIGLU_BETA", "SWIGLU_LIMIT", "SITU_BETA", "SITU_LINEAR_BETA"]
     defaults = [getattr(tllm_enums, f"DEFAULT_{name}") for name in names]
     assert defaults == [1, 0, (2 - 2**-23) * 2**127, 4, 25]

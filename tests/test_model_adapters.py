@@ -431,6 +431,44 @@ def test_a_refusal_names_its_cause_and_changes_nothing(family, tmp_path):
         mf.load_adapter(stock, good)
 
 
+@pytest.mark.parametrize("case", [each for each in CASES if each != "attention of a release"])
+def test_a_new_adapter_is_refused_if_it_needs_packed_modules(family, case):
+    model_type, settings = CASES[case]
+    model = load(family(model_type)[1])
+    text = repr(model)
+    if case in ("attention", "head"):
+        assert "lora_A" in repr(peft.get_peft_model(model, peft.LoraConfig(**settings)))
+        return
+    with pytest.raises(NotImplementedError, match=r"target_.* asks for .* moefuse has packed"):
+        peft.get_peft_model(model, peft.LoraConfig(**settings))
+    assert repr(model) == text and not hasattr(model, "peft_config")
+
+
+def test_every_way_to_a_new_adapter_is_checked(family, tmp_path):
+    stock, folder = family("qwen3_moe")
+    model, inject = load(folder), peft.inject_adapter_in_model
+    train(stock, tmp_path, **STACKS | ATTENTION)
+    keys = {"model.layers.1.mlp.experts.lora_A.weight": None}
+    for setting, call in [
+        ("target_modules", lambda: inject(peft.LoraConfig(target_modules="all-linear"), model)),
+        ("target_modules", lambda: inject(peft.LoHaConfig(target_modules=["up_proj"]), model)),
+        ("target_parameters", lambda: inject(peft.LoraConfig(**STACKS), model.model)),
+        ("target_parameters", lambda: peft.PeftModel.from_pretrained(model.model, tmp_path)),
+        (
+            "modules_to_save",
+            lambda: inject(peft.LoraConfig(**ATTENTION, modules_to_save=["gate"]), model),
+        ),
+        ("state_dict", lambda: inject(peft.LoraConfig(**ATTENTION), model, state_dict=keys)),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"{setting} asks for"):
+            call()
+    config = peft.LoraConfig(target_modules="all-linear", exclude_modules=r".*\.mlp\..*")
+    wrapper = peft.get_peft_model(model, config)
+    with pytest.raises(NotImplementedError, match="target_parameters asks for"):
+        wrapper.add_adapter("more", peft.LoraConfig(**STACKS))
+    assert list(wrapper.peft_config) == ["default"]
+
+
 def test_tied_experts_are_refused(family, tmp_path):
     model = load(family("diffusion_gemma")[1])
     for side in ("encoder.language_model", "decoder"):

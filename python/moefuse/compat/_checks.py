@@ -1,7 +1,8 @@
 """Checks that name an argument as the other library does."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -15,6 +16,21 @@ E2M1_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_BYTES = (torch.uint8, E4M3, torch.float8_e8m0fnu)
 
 _Member = TypeVar("_Member", bound=Enum)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def also_named(**names: str) -> Callable[[_Function], _Function]:
+    """Lets a function take each of these keywords for the parameter that it names."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def renaming(*arguments: Any, **options: Any) -> Any:
+            renamed = {names[key]: options.pop(key) for key in names if key in options}
+            return function(*arguments, **options, **renamed)
+
+        return renaming
+
+    return decorate
 
 
 def member(name: str, value: Any, kind: type[_Member]) -> _Member:

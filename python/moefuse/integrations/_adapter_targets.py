@@ -24,8 +24,8 @@ _ANOTHER_MODEL = "the adapter was made for another model"
 _NUMBERED = re.compile(r"(.*experts)\.(\d+)\.(\w+)")
 _LAYER = re.compile(r"(.*?\blayers\.)(\d+)(\..*)")
 _WRAPPED = ".base_layer"  # PEFT adds it for each further parameter of a module.
-_PARTS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "gate_up_proj": "both"}
-_PARTS |= {"w1": "gate", "w3": "up", "w2": "down"}
+PARTS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "gate_up_proj": "both"}
+PARTS |= {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 class Target(NamedTuple):
@@ -100,11 +100,11 @@ class Matching:
         roles = {family.resaved.get("router", family.router): "router"}
         roles |= {family.shared_gate: "shared_gate"}
         roles |= zip(family.latent or (), ("latent_in", "latent_out"), strict=False)
-        roles |= {f"{family.shared}.{name}": "shared" for name in _PARTS}
+        roles |= {f"{family.shared}.{name}": "shared" for name in PARTS}
         weight = dict(self._source.replaced[path].named_parameters()).get(f"{inner}.weight")
         if weight is None or inner not in roles:
             return None
-        return Target(path, roles[inner], weight.shape, _PARTS.get(inner.rpartition(".")[2], ""))
+        return Target(path, roles[inner], weight.shape, PARTS.get(inner.rpartition(".")[2], ""))
 
     def _named(self, name: str) -> Target | None:
         """As the model spells it."""
@@ -127,7 +127,7 @@ class Matching:
             if stack is None or stack.role != "stack":
                 return None
             own = self._source.experts[stack.path].projections[::-1]
-            spellings = _PARTS | dict(zip(own, ("down", "up", "gate"), strict=False))
+            spellings = PARTS | dict(zip(own, ("down", "up", "gate"), strict=False))
             part, stacks = spellings.get(projection, ""), self._stacks[stack.path]
             if part not in stacks.parts() or index >= stacks.experts:
                 return None

@@ -2,12 +2,13 @@
 
 PEFT would find no parameters in those, and go on without their part of the adapter. So such an
 adapter is ours to apply, and PEFT gets a config without targets. Any other is checked, and left to
-PEFT. For any other model, nothing changes.
+PEFT. A new adapter for packed modules is refused. For any other model, nothing changes.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,11 +17,13 @@ from moefuse.checkpoints._adapter_files import AdapterFiles
 from moefuse.integrations._adapter_targets import Matching
 from moefuse.integrations._adapters import is_packed_model, match, require_one
 from moefuse.integrations._on_import import when_imported
+from moefuse.integrations._peft_targets import refuse_packed_targets
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 # These say only how PEFT would hold or check its own copy.
 _IDLE = """autocast_adapter_dtype ephemeral_gpu_offload low_cpu_mem_usage torch_device device_map
     dtype torch_dtype strict_adapter_check"""
+_is_checked = ContextVar("_is_checked", default=False)
 
 
 class _LoadResult(NamedTuple):
@@ -145,6 +148,29 @@ def _by_name(function: Any, arguments: tuple[Any, ...], options: dict[str, Any])
     return given.pop("kwargs", {}) | given
 
 
+def _checked(load: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """For a saved adapter whose tensors suit PEFT, whatever else its config names."""
+    token = _is_checked.set(True)
+    try:
+        return load(*arguments, **options)
+    finally:
+        _is_checked.reset(token)
+
+
+def _patch_tuner(module: ModuleType) -> None:
+    their_inject = module.BaseTuner.inject_adapter
+
+    @wraps(their_inject)
+    def inject_adapter(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_checked.get():
+            given = _by_name(their_inject, (None, *arguments), options)
+            keys = given.get("state_dict") or ()
+            refuse_packed_targets(self, given["model"], given["adapter_name"], keys)
+        return their_inject(self, *arguments, **options)
+
+    module.BaseTuner.inject_adapter = inject_adapter
+
+
 def _patch(module: ModuleType) -> None:
     kind = module.PeftModel
     their_from_pretrained, their_load = kind.from_pretrained.__func__, kind.load_adapter
@@ -158,7 +184,7 @@ def _patch(module: ModuleType) -> None:
         given = _by_name(their_from_pretrained, (None, None, *arguments), options)
         name = given.get("adapter_name", "default")
         if (matching := _read(model, given)) is None:
-            wrapper = their_from_pretrained(cls, model, *arguments, **options)
+            wrapper = _checked(their_from_pretrained, cls, model, *arguments, **options)
             model._adapters.choose(None)
             return wrapper
         config = _without_targets(matching)
@@ -176,7 +202,7 @@ def _patch(module: ModuleType) -> None:
         if name in self.peft_config and (name in adapters.loaded) != bool(matching):
             raise ValueError(f"an adapter is already named {name!r}; delete it first")
         if matching is None:
-            return their_load(self, *arguments, **options)
+            return _checked(their_load, self, *arguments, **options)
         adapters.add(model, name, matching)
         if name not in self.peft_config:
             self.add_adapter(name, _without_targets(matching))
@@ -188,3 +214,4 @@ def _patch(module: ModuleType) -> None:
 
 def install() -> None:
     when_imported("peft.peft_model", _patch)
+    when_imported("peft.tuners.tuners_utils", _patch_tuner)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moefuse._arguments import require_type
 from moefuse._quantizers import quantize, quantize_activations
-from moefuse.compat._checks import E4M3, ranked, shaped, typed
+from moefuse.compat._checks import E4M3, also_named, ranked, shaped, typed
 from moefuse.compat._jobs import Call
 from moefuse.compat.flashinfer._layouts import shuffle_rows, swizzle, to_blocks
 from moefuse.compat.flashinfer._quantize import codes_and_scales
@@ -136,6 +136,7 @@ def quantize_input(x: Tensor, formats: Formats) -> tuple[Tensor, Tensor | None]:
 
 class Bf16Input(BackendConfig):
     @classmethod
+    @also_named(hidden_states_bf16="x_bf16")
     def prepare_activations(cls, x_bf16: Tensor) -> tuple[Tensor, Tensor | None]:
         """BF16 input goes in as it is, with no scale."""
         return quantize_input(x_bf16, ("bf16", "bf16"))
@@ -145,6 +146,7 @@ class Fp8PerTensorInput(BackendConfig):
     _formats = (("fp8_tensor", "fp8_tensor"),)
 
     @classmethod
+    @also_named(hidden_states_bf16="x_bf16")
     def prepare_activations(
         cls, x_bf16: Tensor, *, hidden_states_scale_global: Tensor | float
     ) -> tuple[Tensor, None]:
@@ -182,6 +184,7 @@ class TrtllmFp4Config(BackendConfig):
         return view | _constants_view(activation, _ones(pair[0]))
 
     @classmethod
+    @also_named(hidden_states_bf16="x_bf16")
     def prepare_activations(
         cls,
         x_bf16: Tensor,
@@ -216,6 +219,7 @@ class TrtllmFp8BlockConfig(BackendConfig):
         return view | _constants_view(activation, _ones(pair[0]))
 
     @classmethod
+    @also_named(hidden_states_bf16="x_bf16")
     def prepare_activations(
         cls,
         x_bf16: Tensor,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse._quantizers import quantize
-from moefuse.compat._checks import as_bytes
+from moefuse.compat._checks import also_named, as_bytes
 from moefuse.compat.flashinfer._layouts import interleave_moe_scales_for_sm90_mixed_gemm, swizzle
 from moefuse.compat.flashinfer._quantize import codes_and_scales, quantize_mxfp4_ties_to_zero
 from moefuse.compat.flashinfer.fused_moe._activations import ActivationConfig
@@ -120,6 +120,7 @@ class CutlassFp8BlockConfig(_Uncalibrated, Bf16Input):
 
 class _BlockScaledInput(_Uncalibrated):
     @classmethod
+    @also_named(hidden_states_bf16="x_bf16")
     def prepare_activations(
         cls, x_bf16: Tensor, *, quant: QuantConfig | None = None
     ) -> tuple[Tensor, Tensor | None]:

@@ -46,6 +46,7 @@ class MoELayer:
                 reasons.append(f"\n  {candidate!r}: {reason}")
         if not self.runners:
             raise NotImplementedError(f"no back end of the config is usable{''.join(reasons)}")
+        self.device = self.runners[0].device
 
     @property
     def winner_backend(self) -> str | None:

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from moefuse._arguments import require_type
 from moefuse._router import Routes
-from moefuse.compat._checks import E2M1_DTYPES, member, ranked, refuse, refuse_given, shaped
+from moefuse.compat._checks import (
+    E2M1_DTYPES,
+    also_named,
+    member,
+    ranked,
+    refuse,
+    refuse_given,
+    shaped,
+)
 from moefuse.compat._jobs import Call, Job
 from moefuse.compat._shortcuts import Names, perform
 from moefuse.compat.flashinfer.fused_moe import _backends as backends
@@ -150,6 +158,7 @@ class MoERunner:
         """Only checks the config: the kernels are already compiled."""
         self.check_support()
 
+    @also_named(act="act_pack", weights="weight_pack")
     def pack_inputs(self, act_pack: MoEActivationPack, weight_pack: MoEWeightPack) -> list[Any]:
         """What `forward` takes. Element 0 is the output, which `forward` fills."""
         call = self._checked_arguments(act_pack, weight_pack.get_view(self.backend_key))
