@@ -1,6 +1,8 @@
 """A call like an earlier one skips its translation, and weights that are handed over are freed."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -74,6 +76,38 @@ def test_scales_that_are_swizzled_or_transposed(device, case, tokens, translatio
         call = cutlass_arguments(v)
         results = [moe.cutlass_fused_moe(**call)[0] for _ in range(2)]
     assert same_bits(*results) and len(translations) == 1
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_calls_side_by_side_share_no_scratch(device, own_streams):
+    call = trtllm_arguments(DrawnVector("nvfp4_swiglu", device))
+    logits = [call["routing_logits"].roll(shift, 1) for shift in range(3)]
+    expected = [call_trtllm("nvfp4", call, routing_logits=each)[0].cpu() for each in logits]
+
+    def is_right(each, y):
+        is_own = own_streams and device.type == "cuda"
+        with torch.cuda.stream(torch.cuda.Stream()) if is_own else nullcontext():
+            results = [call_trtllm("nvfp4", call, routing_logits=each)[0] for _ in range(30)]
+            return all(same_bits(result.cpu(), y) for result in results)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(is_right, logits, expected))
+
+
+@pytest.mark.gpu
+def test_a_graph_does_not_use_the_scratch_of_direct_calls():
+    call = trtllm_arguments(DrawnVector("nvfp4_swiglu", torch.device("cuda")))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        y = [call_trtllm("nvfp4", call)[0] for _ in range(2)][1]
+        with torch.cuda.graph(graph, stream=stream):
+            (captured,) = call_trtllm("nvfp4", call)
+    call_trtllm("nvfp4", call)  # On another stream, so the scratch is freed.
+    with torch.cuda.stream(stream):
+        others = [torch.zeros(2**n, dtype=torch.uint8, device="cuda") for n in [*range(9, 21)] * 8]
+        graph.replay()
+        assert same_bits(captured, y) and not any(each.any() for each in others)
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)

@@ -1,6 +1,7 @@
 """Every use of a part of torch that it does not promise to keep. Check these for each release."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def layout_check(*tensors: torch.Tensor) -> Callable[..., bool]:
     )
     check: Callable[..., bool] = guards.check
     return check
+
+
+def allocator_like(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """`empty_like` of a dense tensor, as compiled code allocates: at half the cost."""
+    layout, device = (tuple(tensor.shape), tensor.stride(), tensor.dtype), tensor.device
+    if not tensor.is_cuda:
+        return partial(_C._dynamo.guards._empty_strided_cpu, *layout)
+    on_current = partial(_C._dynamo.guards._empty_strided_cuda, *layout)
+    elsewhere = partial(torch.empty, layout[0], dtype=tensor.dtype, device=device)
+    index, current = device.index, _C._cuda_getDevice
+    return lambda: on_current() if current() == index else elsewhere()
 
 
 def is_external(stream: torch.cuda.Stream) -> bool:

@@ -1,5 +1,6 @@
 // A call that is kept, and run again on other tensors of the same sizes. It spares Python the
 // views, lists and allocations that describe a call with quantised x or a router of its own.
+#include <mutex>
 #include <optional>
 
 #include "backend/memory.h"
@@ -12,6 +13,28 @@
 
 namespace moefuse::binding {
 namespace {
+
+// Scratch memory that a layer's small calls pass on, as an allocation costs as much as a launch.
+// It serves one stream, and one call at a time.
+struct Spare {
+  static constexpr std::size_t kMostBytes = 1 << 20;
+
+  std::mutex mutex;
+  Stream stream = nullptr;
+  std::size_t bytes = 0;
+  ffi::Tensor memory;
+
+  const ffi::Tensor& take(std::size_t needed, Device device, Stream on) {
+    if (needed > bytes || on != stream) {
+      memory = torch_bytes(needed, device);
+      bytes = needed;
+      stream = on;
+    }
+    return memory;
+  }
+};
+
+ffi::ObjectRef make_spare() { return make_handle(std::make_shared<Spare>()); }
 
 // Only the views' shapes and dtypes count: their addresses are stale.
 struct KeptCall {
@@ -65,10 +88,10 @@ void gather(const cuda::GatherScales& job, [[maybe_unused]] Device device,
 }
 
 // The caller vouches that each tensor is dense and on the layer's device. Without a tensor_scale,
-// the kept one must still exist.
+// the kept one must still exist. A call that a graph captures must have no `spare`.
 void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::AnyView x,
                  ffi::AnyView scale, ffi::AnyView tensor_scale, ffi::AnyView ids,
-                 ffi::AnyView weights, ffi::AnyView logits, ffi::AnyView bias) {
+                 ffi::AnyView weights, ffi::AnyView logits, ffi::AnyView bias, ffi::AnyView spare) {
   KeptCall kept = *from_handle<KeptCall>(handle);
   Call& call = kept.call;
   const Device device = kept.layer->info().device;
@@ -88,9 +111,13 @@ void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::A
   const std::size_t rest =
       call.workspace.present() ? 0 : kept.layer->workspace_size(slots.shape[0], slots.shape[1]);
   ffi::Tensor scratch;
+  std::unique_lock<std::mutex> lock;
   std::byte* memory = nullptr;
   if (head + rest > 0) {
-    scratch = torch_bytes(head + rest, device);
+    const bool may_reuse = spare != nullptr && head + rest <= Spare::kMostBytes;
+    Spare* own = may_reuse ? from_handle<Spare>(spare.cast<Handle>()).get() : nullptr;
+    if (may_reuse) lock = std::unique_lock(own->mutex, std::try_to_lock);
+    scratch = lock ? own->take(head + rest, device, call.stream) : torch_bytes(head + rest, device);
     memory = static_cast<std::byte*>(scratch.data_ptr());
   }
   if (rest > 0) {
@@ -119,6 +146,7 @@ void repeat_call(Handle handle, ffi::AnyView out, ffi::AnyView workspace, ffi::A
 
 }  // namespace
 
+MOEFUSE_EXPORT(make_spare)
 MOEFUSE_EXPORT(keep_call)
 MOEFUSE_EXPORT(keep_scale_strides)
 MOEFUSE_EXPORT(repeat_call)

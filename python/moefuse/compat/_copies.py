@@ -10,6 +10,7 @@ import torch
 from moefuse._activation import Activation, activation_to_native
 from moefuse._arguments import check_stack_limits, is_costly, require_own_values, require_type
 from moefuse._layer import MoE
+from moefuse._native import lib
 from moefuse._ops import refuse_recording
 from moefuse.compat._checks import as_bytes
 from moefuse.compat._writes import Stamp, StandIn, device_of, stamp, stand_in_for, watch_from_now
@@ -49,6 +50,7 @@ class Copy:
 
     def __init__(self, key: Hashable, weights: Tensors, device: torch.device) -> None:
         self.one = torch.ones(1, dtype=torch.float32, device=device)  # For x's tensor_scale.
+        self.spare = lib.make_spare()  # Scratch memory for shortcuts.
         self.captured = False
         # Not if its last call tuned it or compared constants, as the next one likely will.
         self.wants_shortcut = True

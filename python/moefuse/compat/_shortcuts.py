@@ -5,7 +5,6 @@ their inputs differ only in their values. Every check would then end as it did.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -19,7 +18,13 @@ from moefuse._native import follow_torch_threads, lib
 from moefuse._ops import is_direct, refuse_recording
 from moefuse._quantized import to_native
 from moefuse._router import Routes, router_to_native, routes_to_native
-from moefuse._torch_internals import count_write, is_marked, is_tracing, layout_check
+from moefuse._torch_internals import (
+    allocator_like,
+    count_write,
+    is_marked,
+    is_tracing,
+    layout_check,
+)
 from moefuse.compat._copies import STATELESS, shortcuts
 from moefuse.compat._jobs import Call, Job, Strides
 from moefuse.compat._writes import StandIn, is_stamped
@@ -46,7 +51,7 @@ def _getter(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _states(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> list[int]:
+def _states(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> list[Any]:
     """Only `parts` are smaller than their storages, so only they could lie elsewhere in them."""
     return [*map(id, map(_storage_of, tensors)), *map(is_marked, tensors), *map(_offset_of, parts)]
 
@@ -143,8 +148,7 @@ class _Shortcut:
         self._kept = _keep(job, result)
         if strides is not None:
             lib.keep_scale_strides(self._kept, scale.nbytes, *strides)
-        self._is_on_gpu, self._is_like_x = result.is_cuda, isinstance(job.x, Tensor)
-        self._empty = functools.partial(result.new_empty(0).new_empty, result.shape)
+        self._is_on_gpu, self._empty = result.is_cuda, allocator_like(result)
 
     def attempt(self, values: list[Any]) -> Tensor | None:
         """The result, or None for a call that is not alike."""
@@ -156,16 +160,18 @@ class _Shortcut:
         ):
             return None
         out, workspace, x, ids, weights, logits, bias, scale, tensor_scale = self._operands(values)
+        spare = self._copy.spare
         if self._is_on_gpu and _is_capturing():
-            self._copy.captured = True
+            self._copy.captured, spare = True, None
         if self._remake is not None:
             x = self._remake[0](*self._remake[1](values))
         if out is not None:
             count_write((out,))
         else:
-            out = empty_like(x) if self._is_like_x else self._empty()
+            out = self._empty()
         follow_torch_threads()
-        _repeat(self._kept, out, workspace, x, scale, tensor_scale, ids, weights, logits, bias)
+        kept = self._kept
+        _repeat(kept, out, workspace, x, scale, tensor_scale, ids, weights, logits, bias, spare)
         result: Tensor = out
         return result
 
@@ -178,9 +184,6 @@ def perform(
     Calls of one `translate` and `kind` have the same names, in the same order.
     """
     key = None
-    if is_dynamo_compiling():  # Identities and marks mean nothing to its stand-ins for tensors.
-        refuse_recording(STATELESS)
-        return torch.compiler.disable(perform)(translate, call, names, kind)
     if not is_tracing():
         nested = call.get(names.nested)
         is_nested = type(nested) is list or type(nested) is tuple
@@ -199,6 +202,9 @@ def perform(
                     return result
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
             key = None  # The translation copes with it, as with a misaligned x, or names the cause.
+    elif is_dynamo_compiling():  # Identities and marks mean nothing to its stand-ins for tensors.
+        refuse_recording(STATELESS)
+        return torch.compiler.disable(perform)(translate, call, names, kind)
 
     job = translate(call)
     if not isinstance(job, Job):

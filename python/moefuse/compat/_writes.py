@@ -63,7 +63,9 @@ class StandIn(torch.Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if any(isinstance(each, cls) for each in written_by(op, args, kwargs or {})):
             raise ValueError(
                 "these weights were handed over, so they cannot be written; "
