@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 from types import SimpleNamespace
@@ -67,10 +68,17 @@ def test_the_longest_tiles_change_no_bit(vectorised, format):
     assert same_bits(layer(x, routes), expected)
 
 
+BLOCK_SCALED = ["fp8_block", "mxfp8", "nvfp4", "mxfp4", "mxint4", "int4z"]  # z: zero points.
+
+
 @pytest.mark.parametrize(
     ("format", "x_size", "weight_size"),
-    [(format, 1, 1) for format in ("bf16", "fp8_block", "nvfp4", "mxint4", "mxfp4")]
-    + [("mxfp4", 2.0**-112, 1), ("mxfp4", 2.0**-40, 2.0**-72), ("mxfp4", 2.0**118, 2.0**-20)],
+    [(format, 1, 1) for format in ("bf16", "fp8_channel", *BLOCK_SCALED)]
+    + [
+        (format, *sizes)
+        for format in BLOCK_SCALED
+        for sizes in [(2.0**-112, 1), (2.0**-40, 2.0**-72), (2.0**118, 2.0**-20)]
+    ],
 )
 def test_sums_that_are_only_rounding_errors_keep_their_bits(
     vectorised, format, x_size, weight_size
@@ -84,13 +92,15 @@ def test_sums_that_are_only_rounding_errors_keep_their_bits(
 
     half, x = spread(1, 64, 128) * weight_size, spread(20, 128) * x_size
     w1, x = torch.cat([half, -half.flip(-1)], -1), torch.cat([x, x.flip(-1)], -1).bfloat16()
-    w1 = w1.bfloat16() if format == "bf16" else mf.quantize(w1, format)
+    w1 = w1.bfloat16() if format == "bf16" else mf.quantize(w1, format.removesuffix("z"))
+    if format == "int4z":
+        w1 = replace(w1, zero_point=torch.ones_like(w1.scale, dtype=torch.int8))
     w2 = torch.eye(256, 64).bfloat16()[None]
     routes = mf.Routes(torch.zeros(20, 1).int(), torch.ones(20, 1))
     options = {"activation": "identity", "backend": vectorised.name}
     expected = mf.MoE(w1, w2, **options)(x, routes)
     assert x_size != 1 or expected.any()
-    for tile in 1, 2, 5:
+    for tile in 1, 2, 3, 4, 5:
         assert same_bits(mf.MoE(w1, w2, chunk_table=[(64, tile)], **options)(x, routes), expected)
 
 
@@ -212,6 +222,31 @@ def test_the_next_back_end_runs_if_the_kernel_refuses_the_tiles():
         pytest.skip("this kernel cannot be made to refuse the tiles")
     assert result.stdout.startswith("avx512_bf16 True"), result.stderr
     assert "No AMX: the kernel refused" in result.stdout
+
+
+@needs_amx
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_amx_rounds_each_int4_weight_to_nearest_even(dtype, has_zero_points):
+    """Every code meets every BF16 mantissa, and scales that leave it just below a power of two."""
+    generator = torch.Generator().manual_seed(0)
+    edges = (1 - torch.arange(32)[:, None] * 2.0**-24) / torch.tensor([1, 3, 5, 7])
+    others = torch.randn(256, generator=generator)
+    others[-3:] = torch.tensor([0, 2.0**-70, -(2.0**-20)])
+    scale = torch.cat([torch.arange(128, 256) / 128, edges.flatten(), others]).to(dtype)
+    zero_point = torch.randint(-128, 128, (1, 512, 1), generator=generator, dtype=torch.int8)
+    zero_point[:, :384] >>= 4
+    codes = (torch.arange(16) * 0x11).to(torch.uint8).repeat(1, 512, 1)
+    w2 = mf.QuantizedTensor(
+        "int4", codes, scale.view(1, -1, 1), zero_point=zero_point if has_zero_points else None
+    )
+    x, routes = (
+        torch.eye(32, 512).bfloat16(),
+        mf.Routes(torch.zeros(32, 1).int(), torch.ones(32, 1)),
+    )
+    for tile in 1, 2, 3, 32:
+        layer = mf.MoE(x[None], w2, activation="identity", backend="amx", chunk_table=[(32, tile)])
+        assert torch.equal(layer(x, routes), w2.dequantize()[0].T.bfloat16())
 
 
 @needs_amx

@@ -129,8 +129,10 @@ void check(const BandKernel& kernel, const FormatInfo& info, int columns, int of
       ASSERT_NEAR(decode_bf16(batch[token * kRows + row]), sum, allowed) << token << ", " << row;
     }
   }
-  const std::vector<std::uint16_t> alone = multiply(kernel, weights.projection, x, kTokens - 1, 1);
-  EXPECT_TRUE(std::equal(alone.begin(), alone.end(), batch.end() - kRows));
+  for (const int count : {1, 2, 3, 5}) {
+    const auto few = multiply(kernel, weights.projection, x, kTokens - count, count);
+    EXPECT_TRUE(std::equal(few.rbegin(), few.rend(), batch.rbegin())) << count << " tokens";
+  }
 }
 
 void check_every_format(const BandKernel& kernel) {

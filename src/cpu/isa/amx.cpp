@@ -1,7 +1,9 @@
 // AMX. One instruction multiplies 32 columns of up to 16 tokens by those of one vector's rows.
 //
-// Every token, however few there are, takes the same instructions over the same steps of 32
-// columns, and its FP32 sums leave and enter the tiles unchanged. So its bits are its own.
+// Every token takes the same steps of 32 columns, in the tiles or in an exact imitation of them,
+// and its FP32 sums leave and enter the tiles unchanged. So its bits are its own.
+#include <optional>
+
 #include "cpu/isa/amx_decoder.h"
 #include "cpu/isa/amx_imitation.h"
 
@@ -183,23 +185,15 @@ template <Element kElement, bool kZeroPoints>
   }
 }
 
-template <Element kElement, bool kZeroPoints>
-void multiply_band_in_tiles(const BandTask& task, const std::uint8_t* band, BandRow<Amx>* totals) {
-  if (task.tokens > kMatrixRows)
-    return multiply_by_panels<kElement, kZeroPoints>(task, band, totals);
-  if (kElement == Element::kE2M1 && task.format.scale_kind == ScaleKind::kE8M0 &&
-      task.format.columns % kStepColumns == 0) {
-    if (task.tokens == 1 && imitate_tiles<1>(task, band, totals)) return;
-    if (task.tokens == 2 && imitate_tiles<2>(task, band, totals)) return;
-  }
-  stream_band<kElement, kZeroPoints>(task, band, totals);
-}
-
 void run_in_tiles(const BandTask& task) {
-  const TileScope scope(Groups(task.tokens).tokens);
+  std::optional<TileScope> scope;
   for_each_band<Amx>(
       task, [&](auto element, auto zero_points, const std::uint8_t* band, BandRow<Amx>* totals) {
-        multiply_band_in_tiles<element(), zero_points()>(task, band, totals);
+        if (imitate_tiles<element(), zero_points()>(task, band, totals)) return;
+        if (!scope) scope.emplace(Groups(task.tokens).tokens);
+        if (task.tokens > kMatrixRows)
+          return multiply_by_panels<element(), zero_points()>(task, band, totals);
+        stream_band<element(), zero_points()>(task, band, totals);
       });
 }
 

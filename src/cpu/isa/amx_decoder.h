@@ -2,15 +2,12 @@
 // tiles. Every route gives bf16((code - zero point) * scale).
 #pragma once
 
-#include "cpu/isa/avx512_bf16.h"
+#include "cpu/isa/amx_tables.h"
 #include "cpu/isa/multiply.h"
 
 namespace moefuse::cpu {
 namespace {
 
-using Amx = Avx512Bf16;
-using Floats = Amx::Floats;
-using Words = Amx::Words;
 constexpr int kLineBytes = Decoded<Amx>::kLineBytes;
 constexpr int kPairBytes = Amx::kVectors * kLineBytes;  // Two columns of a band, or a token's sums.
 constexpr int kStepColumns = 32;
@@ -22,20 +19,7 @@ template <int kBytes>
   for (int offset = 0; offset < kBytes; offset += kCacheLine) __builtin_prefetch(from + offset);
 }
 
-// The operand of a permute.
-template <typename T>
-struct alignas(64) Indices {
-  T values[64 / sizeof(T)] = {};
-
-  template <typename Rule>
-  constexpr explicit Indices(const Rule& rule) {
-    for (unsigned i = 0; i < 64 / sizeof(T); ++i) values[i] = rule(i);
-  }
-};
-
 constexpr Indices<std::uint16_t> kInterleave([](unsigned i) { return i / 2 + i % 2 * 16; });
-constexpr Indices<std::uint8_t> kLowBytes([](unsigned i) { return 2 * i; });
-constexpr Indices<std::uint8_t> kHighBytes([](unsigned i) { return 2 * i + 1; });
 
 // E2M1's values at the largest E8M0 scale that leaves them finite. An unsigned, saturating
 // subtraction lowers their exponents and leaves zero alone, which is why there is no -0.
@@ -46,38 +30,8 @@ constexpr NibbleTable kLargestE2M1Table = [] {
   return NibbleTable(values);
 }();
 
-constexpr Fp8Table kFullFp8Table(1.0F);
-
-struct alignas(64) Fp8Values {
-  float values[128] = {};
-
-  constexpr Fp8Values() {
-    for (int code = 0; code < 128; ++code) {
-      values[code] =
-          __builtin_bit_cast(float, kFullFp8Table.high[code] << 24 | kFullFp8Table.low[code] << 16);
-    }
-  }
-};
-
-constexpr Fp8Values kFp8Values;
-
-// The 16 values of `first` and then those of `second`.
-inline __m512i round_to_halves(Floats first, Floats second) {
-  return same_bits<__m512i>(_mm512_cvtne2ps_pbh(second, first));
-}
-
-inline void scale_table(float scale, Fp8Table& table) {
-  const auto scaled = [&](int code) {
-    return round_to_halves(load<Floats>(kFp8Values.values + code) * scale,
-                           load<Floats>(kFp8Values.values + code + 16) * scale);
-  };
-#pragma GCC unroll 2
-  for (int code = 0; code < 128; code += 64) {
-    const __m512i first = scaled(code);
-    const __m512i second = scaled(code + 32);
-    store(table.low + code, _mm512_permutex2var_epi8(first, load<__m512i>(&kLowBytes), second));
-    store(table.high + code, _mm512_permutex2var_epi8(first, load<__m512i>(&kHighBytes), second));
-  }
+inline Floats load_zero_points(const std::uint8_t* stored) {
+  return __builtin_convertvector(same_bits<Amx::Ints>(Amx::load_bytes(stored)) - 128, Floats);
 }
 
 template <Element kElement, bool kZeroPoints>
@@ -130,23 +84,10 @@ class BandDecoder {
                                  _mm512_set1_epi8(static_cast<char>(kLargestExponent))) == 0;
     } else if constexpr (kElement == Element::kE4M3) {
       has_shortcut_ = format_.scale_kind == ScaleKind::kNone ||
-                      (format_.scale_kind == ScaleKind::kTwoBlocks && scale_tables());
+                      (format_.scale_kind == ScaleKind::kTwoBlocks && tables_.scale(header_));
+    } else if constexpr (!kZeroPoints) {
+      has_shortcut_ = tables_.scale(group_scales<Amx>(format_.scale_kind, header_));
     }
-  }
-
-  // A vector whose rows have one scale needs only a table of the products.
-  bool scale_tables() {
-    const auto* blocks = reinterpret_cast<const TwoBlocks*>(header_);
-    for (int v = 0; v < Amx::kVectors; ++v) {
-      if (blocks[v].lanes_in_first != Amx::kLanes) return false;
-      if (v > 0 && same_bits<int>(blocks[v].first) == same_bits<int>(blocks[v - 1].first)) {
-        table_of_[v] = table_of_[v - 1];
-      } else {
-        scale_table(blocks[v].first, tables_[v]);
-        table_of_[v] = &tables_[v];
-      }
-    }
-    return true;
   }
 
   template <int kColumns, typename Between>
@@ -174,7 +115,7 @@ class BandDecoder {
       write_lines(by_multiplying());
     } else if constexpr (kElement == Element::kE4M3) {  // NOLINT(bugprone-branch-clone)
       write_lines([&](int v) {
-        return [table = Amx::ByteTable(*table_of_[v])](__m512i codes, int step) {
+        return [table = Amx::ByteTable(tables_[v])](__m512i codes, int step) {
           return table.decode(codes, step);
         };
       });
@@ -185,6 +126,10 @@ class BandDecoder {
           return _mm512_subs_epu16(Amx::decode_nibbles(kLargestE2M1Table, codes, step), drops);
         };
       });
+    } else if constexpr (!kZeroPoints) {
+      write_lines([&](int v) {
+        return [table = tables_[v]](__m512i codes, int step) { return table.decode(codes, step); };
+      });
     }
     next_ += kLines * kPairBytes;
     column_ += kColumns;
@@ -194,9 +139,7 @@ class BandDecoder {
     return [this, scales = group_scales<Amx>(format_.scale_kind, header_)](int v) {
       Floats zero{};
       if constexpr (kZeroPoints) {
-        const std::uint8_t* stored =
-            header_ + format_.header_bytes - (Amx::kVectors - v) * Amx::kLanes;
-        zero = __builtin_convertvector(same_bits<Amx::Ints>(Amx::load_bytes(stored)) - 128, Floats);
+        zero = load_zero_points(header_ + format_.header_bytes - (Amx::kVectors - v) * Amx::kLanes);
       }
       return [zero, scale = scales.vectors[v]](__m512i codes, int step) {
         Floats even;
@@ -227,9 +170,7 @@ class BandDecoder {
   int column_ = 0;
   int group_end_ = 0;
   bool has_shortcut_ = false;
-  const Fp8Table* table_of_[Amx::kVectors] = {&kFullFp8Table, &kFullFp8Table, &kFullFp8Table,
-                                              &kFullFp8Table};
-  Fp8Table tables_[kElement == Element::kE4M3 ? Amx::kVectors : 1];
+  std::conditional_t<kElement == Element::kE4M3, Fp8Tables, Int4Tables> tables_;
 };
 
 // A band's BF16 lines are read in place, except for a last half step.
