@@ -230,15 +230,27 @@ class OwnExperts(FusedMoE):
         (lambda: build(activation="gelu", swiglu_limit=1.0), "the gated .*swiglu_limit"),
         (lambda: build(quant_config=Fp8Config()), "experts that SGLang quantises as it loads"),
         (lambda: build(quant_config=fp8_config(weight_block_size=[64, 64])), "experts whose FP8"),
-        (
-            lambda: build(width=80, quant_config=Mxfp4Config(is_checkpoint_mxfp4_serialized=True)),
-            "MXFP4 experts that are cut inside a group",
-        ),
     ],
 )
 def test_a_layer_that_is_not_supported_is_refused(make, cause):
     with pytest.raises(NotImplementedError, match=f"^experts: .* does not support {cause}"):
         make()
+
+
+@pytest.mark.parametrize(
+    ("make", "width", "group"),
+    [
+        (lambda: Mxfp4Config(is_checkpoint_mxfp4_serialized=True), 160, 32),
+        (lambda: AWQCPUConfig(4, 128, True), 384, 128),
+        (lambda: fp8_config(weight_block_size=[1, 32], use_mxfp8=True), 160, 32),
+    ],
+)
+def test_ranks_that_would_cut_a_group_are_refused(make, width, group):
+    with (
+        get_parallel().override(moe_tp_size=2, tp_size=2, attn_tp_size=2),
+        pytest.raises(NotImplementedError, match=f"inside a group of {group}, .*--ep-size"),
+    ):
+        build(width=width, quant_config=make())
 
 
 def test_adaptive_activations_need_four_bit_experts(monkeypatch):

@@ -9,6 +9,7 @@ import torch
 
 from moefuse.checkpoints import _floats
 from moefuse.checkpoints._dialects import Reader
+from moefuse.checkpoints._experts import WIDTH_UNIT
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._int4 import read_awq, read_compressed_tensors, read_gptq
 from moefuse.integrations._engines._weights import (
@@ -23,7 +24,7 @@ from moefuse.integrations._sglang._activations import row_order
 from moefuse.integrations._sglang._loading import accept_packed_names, transpose_zero_points
 
 Change = Callable[[torch.Tensor], torch.Tensor]
-_MX_GROUP = 32
+_MX_GROUP, _NVFP4_GROUP = 32, 16
 _ONLINE = "experts that SGLang quantises as it loads them"
 
 
@@ -35,6 +36,7 @@ class Dialect:
     unused: Collection[str] = ()  # Roles that hold nothing of their own.
     prepare: Callable[[Any], None] = lambda layer: None  # Once the layer has its parameters.
     output_axis: int = 0
+    group: int = 1  # Ranks must hold multiples of this many columns of W2.
 
     def loaded(self, layer: Any) -> dict[str, torch.Tensor]:
         """The layer's parameters that the experts are made from."""
@@ -72,34 +74,32 @@ def _fp8(method: Any, layer: Any) -> Dialect:
     if not method.quant_config.is_checkpoint_fp8_serialized:
         raise NotImplementedError(_ONLINE)
     if method.is_fp4_expert:
-        return Dialect(_floats.read, {"weight_scale_inv": _exponents})
+        return Dialect(_floats.read, {"weight_scale_inv": _exponents}, group=_MX_GROUP)
     if method.use_mxfp8 or not method.block_quant:
-        return Dialect(_floats.read)
+        return Dialect(_floats.read, group=_MX_GROUP if method.use_mxfp8 else 1)
     require("FP8 block", list(method.weight_block_size), [FP8_BLOCK, FP8_BLOCK])
     start = 0 if layer.use_presharded_weights else layer.moe_tp_rank
     start *= layer.intermediate_size_per_partition
-    return Dialect(partial(read_fp8_shard, step=fp8_step(layer), start=start))
+    return Dialect(partial(read_fp8_shard, step=fp8_step(layer), start=start), group=WIDTH_UNIT)
 
 
 def _mxfp4(method: Any, layer: Any) -> Dialect:
-    width = layer.intermediate_size_per_partition
     # Only gpt-oss's loader gives each rank whole groups.
-    if width % _MX_GROUP and row_order(layer.moe_runner_config) != "interleaved":
-        raise NotImplementedError(f"MXFP4 experts that are cut inside a group, to width {width}")
+    group = 1 if row_order(layer.moe_runner_config) == "interleaved" else _MX_GROUP
     unused = ["weight_packed"] if layer.with_bias else ["weight_packed", "weight_bias"]
-    return Dialect(_floats.read, unused=unused, prepare=accept_packed_names)
+    return Dialect(_floats.read, unused=unused, prepare=accept_packed_names, group=group)
 
 
 def _modelopt(method: Any, layer: Any, format: str) -> Dialect:
     if not getattr(method.quant_config, f"is_checkpoint_{format}_serialized"):
         raise NotImplementedError(_ONLINE)
-    return Dialect(_floats.read)
+    return Dialect(_floats.read, group=_NVFP4_GROUP if format == "nvfp4" else 1)
 
 
 def _quark(scheme: Any, layer: Any) -> Dialect:
     if not scheme.is_checkpoint_mxfp4_serialized or scheme.dequantization_config:
         raise NotImplementedError(_ONLINE)
-    return Dialect(_floats.read)
+    return Dialect(_floats.read, group=_MX_GROUP)
 
 
 def _compressed_fp8(scheme: Any, layer: Any) -> Dialect:
@@ -123,7 +123,8 @@ def _awq(scheme: Any, layer: Any) -> Dialect:
     config = scheme.quant_config
     require("number of bits", config.weight_bits, 4)
     require("zero_point", config.zero_point, True)
-    return Dialect(partial(read_awq, group_sizes=[config.group_size]), output_axis=-1)
+    read = partial(read_awq, group_sizes=[config.group_size])
+    return Dialect(read, output_axis=-1, group=max(config.group_size, 1))
 
 
 def _gptq(method: Any, layer: Any) -> Dialect:
@@ -137,11 +138,12 @@ def _gptq(method: Any, layer: Any) -> Dialect:
         {"qzeros": lambda zeros: torch.zeros_like(zeros, dtype=torch.int32)},
         unused=("g_idx", "g_idx_sort_indices"),
         output_axis=-1,
+        group=max(config.group_size, 1),
     )
 
 
-def _as_stored(method: Any, layer: Any) -> Dialect:
-    return Dialect(_floats.read)
+def _as_stored(method: Any, layer: Any, group: int) -> Dialect:
+    return Dialect(_floats.read, group=group)
 
 
 # By the name of the layer's scheme, or else of its method. Each checks that one's settings.
@@ -153,9 +155,9 @@ _DIALECTS: dict[str, Callable[[Any, Any], Dialect]] = {
     "ModelOptNvFp4FusedMoEMethod": partial(_modelopt, format="nvfp4"),
     "QuarkW4A4MXFp4MoE": _quark,
     "CompressedTensorsW8A8Fp8MoE": _compressed_fp8,
-    "CompressedTensorsW4A4Nvfp4MoE": _as_stored,
-    "CompressedTensorsW4A16Nvfp4MoE": _as_stored,
-    "CompressedTensorsW4A16Mxfp4MoE": _as_stored,
+    "CompressedTensorsW4A4Nvfp4MoE": partial(_as_stored, group=_NVFP4_GROUP),
+    "CompressedTensorsW4A16Nvfp4MoE": partial(_as_stored, group=_NVFP4_GROUP),
+    "CompressedTensorsW4A16Mxfp4MoE": partial(_as_stored, group=_MX_GROUP),
     "CompressedTensorsWNA16MoE": _compressed_int4,
     "CompressedTensorsWNA16TritonMoE": _compressed_int4,
     "AWQMoEScheme": _awq,
@@ -168,4 +170,11 @@ _DIALECTS: dict[str, Callable[[Any, Any], Dialect]] = {
 def find_dialect(method: Any, layer: Any) -> Dialect:
     chosen = method if layer.scheme is None else layer.scheme
     require("quantisation method", type(chosen).__name__, *_DIALECTS)
-    return _DIALECTS[type(chosen).__name__](chosen, layer)
+    dialect = _DIALECTS[type(chosen).__name__](chosen, layer)
+    width = layer.intermediate_size_per_partition
+    if layer.moe_tp_size > 1 and width % dialect.group:
+        raise NotImplementedError(
+            f"experts that are cut inside a group of {dialect.group}, to width {width}, which a "
+            "larger --ep-size avoids"
+        )
+    return dialect
