@@ -51,7 +51,9 @@ def config(one_rank):
 
 @pytest.fixture
 def caplog_vllm(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    """The first engine sets up vLLM's logger anew, but keeps its children's filters."""
+    keep = [lambda record: caplog.handler.handle(record) or True]
+    monkeypatch.setattr(logging.getLogger("vllm.moefuse"), "filters", keep)
     return caplog
 
 

@@ -141,3 +141,10 @@ def test_the_log_says_once_which_layers_are_served(tmp_path, caplog_vllm):
         llm.collective_rpc("reload_weights")
     (line,) = (each for each in caplog_vllm.messages if each.startswith("moefuse"))
     assert "(and their routing + router GEMM) in model.layers.{0-1,3}.mlp.experts," in line
+
+
+def test_the_log_says_when_no_layer_is_served(tmp_path, caplog_vllm):
+    random_model("qwen3", head_dim=32).bfloat16().save_pretrained(tmp_path)
+    with running(tmp_path):
+        (line,) = (each for each in caplog_vllm.messages if each.startswith("moefuse"))
+    assert "serves no layer of Qwen3ForCausalLM" in line

@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from moefuse.integrations._engines._settings import VARIABLES
 from moefuse.integrations._vllm import SWITCH
 from moefuse.integrations._vllm._host_memory import share_expert_memory
+from moefuse.integrations._vllm._log import warn_if_none_is_served
 from moefuse.integrations._vllm._method import serve, served_methods
 from moefuse.integrations._vllm._refusals import refusal
 
@@ -50,7 +51,9 @@ def install() -> None:
     @wraps(create_stock)
     def create_model(loader: Any, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
         model = create_stock(loader, vllm_config, *arguments, **options)
-        share_expert_memory(served_methods(vllm_config))
+        methods = served_methods(vllm_config)
+        warn_if_none_is_served(methods, model)
+        share_expert_memory(methods)
         return model
 
     def get_expert_weights(self: Any) -> Any:

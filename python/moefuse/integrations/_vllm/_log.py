@@ -27,6 +27,15 @@ def _abbreviate(names: list[str]) -> str:
     return ", ".join(texts)
 
 
+def warn_if_none_is_served(methods: Sequence[Any], model: Any) -> None:
+    if not methods:
+        _logger.warning(
+            "moefuse serves no layer of %s in this process, as none is built from vLLM's "
+            "RoutedExperts.",
+            type(model).__name__,
+        )
+
+
 def log_when_all_are_loaded(methods: Sequence[Any]) -> None:
     if not all(method.layers for method in methods):
         return
