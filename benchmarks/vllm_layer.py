@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import vllm_reference
 
 BATCHES = (1, 8, 64)
 PROMPTS = (1, 8)  # That share a prefill's tokens.
@@ -276,6 +275,8 @@ def log_probabilities(llm: Any) -> list[list[float]]:
 
 def exact_log_probabilities(config: dict[str, Any], device: torch.device) -> list[list[float]]:
     """What `log_probabilities` should give."""
+    import vllm_reference  # It imports transformers, which an engine's process must set up first.
+
     weights = dict(checkpoint(config, device))
     score = partial(vllm_reference.log_probabilities, config | _COMMON, weights)
 
@@ -372,14 +373,25 @@ def measure(
     return {"kernel": kernel, "times": times, "logprobs": logprobs}
 
 
+def measure_exactly(models: list[str], ready: Any) -> dict[str, list[list[float]]]:
+    try:
+        return {
+            each: exact_log_probabilities(MODELS[each], torch.device("cuda")) for each in models
+        }
+    finally:
+        torch.cuda.empty_cache()
+        ready.wait()
+
+
 def table(title: str, columns: list[str], rows: dict[str, list[str]]) -> None:
     print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, cells in rows.items():
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def report(results: dict[str, list[dict[str, Any]]], exact: dict[str, Any], kernels: int) -> bool:
-    times, gaps, ratios, errors = {}, {}, {}, {}
+def report(results: dict[str, list[dict[str, Any]]], kernels: int) -> list[str]:
+    """Prints the times, and returns the names of the columns."""
+    times, ratios = {}, {}
     for model, (stock, ours) in results.items():
         columns = list(stock["times"])
         totals = [[sum(side["times"][each].values()) for each in columns] for side in (stock, ours)]
@@ -388,9 +400,6 @@ def report(results: dict[str, list[dict[str, Any]]], exact: dict[str, Any], kern
         times[f"{model}, {stock['kernel']}"] = [
             f"{a:.1f} / {b:.1f} = {a / b:.3f}" for a, b in pairs
         ]
-        gaps[model] = [f"{gap:.4f}" for gap in median_gaps(stock["logprobs"], ours["logprobs"])]
-        sides = (median_gaps(side["logprobs"], exact[model]) for side in (ours, stock))
-        errors[model] = list(zip(*sides, strict=True))
         for name, side in (("stock", stock), ("plugin", ours)) if kernels else ():
             for column, run in side["times"].items():
                 print(f"\n{model}, {name}, {column}")
@@ -400,13 +409,22 @@ def report(results: dict[str, list[dict[str, Any]]], exact: dict[str, Any], kern
         means = map(statistics.geometric_mean, zip(*map(ratios.get, MEAN_OF), strict=True))
         times["Geometric mean of the first three"] = [f"{mean:.3f}" for mean in means]
     table("µs of a layer, stock / plugin", columns, times)
+    return columns
+
+
+def check(
+    results: dict[str, list[dict[str, Any]]], exact: dict[str, Any], columns: list[str]
+) -> bool:
+    gaps, cells, is_right = {}, {}, True
+    for model, (stock, ours) in results.items():
+        gaps[model] = [f"{gap:.4f}" for gap in median_gaps(stock["logprobs"], ours["logprobs"])]
+        sides = (median_gaps(side["logprobs"], exact[model]) for side in (ours, stock))
+        errors = list(zip(*sides, strict=True))
+        cells[model] = [f"{a:.4f} / {b:.4f} = {a / b:.2f}" for a, b in errors]
+        is_right &= all(a <= LARGEST_RATIO * b for a, b in errors)
     table("Median gap between the sides' log-probabilities", columns, gaps)
-    cells = {
-        model: [f"{a:.4f} / {b:.4f} = {a / b:.2f}" for a, b in each]
-        for model, each in errors.items()
-    }
     table("Their median error, plugin / stock", columns, cells)
-    return all(ours <= LARGEST_RATIO * stock for each in errors.values() for ours, stock in each)
+    return is_right
 
 
 def main() -> None:
@@ -416,27 +434,25 @@ def main() -> None:
     parser.add_argument("--engine", type=json.loads, default={}, help="arguments of LLM, in JSON")
     args = parser.parse_args()
 
-    spawn, count, results = multiprocessing.get_context("spawn"), 2 * len(args.models), {}
+    spawn, count, results = multiprocessing.get_context("spawn"), 2 * len(args.models) + 1, {}
     with spawn.Manager() as manager, concurrent.futures.ProcessPoolExecutor(count, spawn) as pool:
-        ready = manager.Barrier(count + 1)
+        ready = manager.Barrier(count)
         shared = args.engine, ready, manager.Lock()
         jobs = {
             model: [pool.submit(measure, MODELS[model], on, *shared) for on in (False, True)]
             for model in args.models
         }
-        try:  # While the engines start.
-            gpu = torch.device("cuda")
-            exact = {model: exact_log_probabilities(MODELS[model], gpu) for model in args.models}
-            torch.cuda.empty_cache()
-        finally:
-            ready.wait()
+        exact = pool.submit(measure_exactly, args.models, ready)
         for model, sides in jobs.items():
             errors = [error for side in sides if (error := side.exception())]
             for error in errors:
                 traceback.print_exception(error)
             if not errors:
                 results[model] = [side.result() for side in sides]
-        agree = bool(results) and report(results, exact, args.kernels)
+        agree = False
+        if results:
+            columns = report(results, args.kernels)
+            agree = check(results, exact.result(), columns)
         sys.stdout.flush()
     sys.exit(not agree or len(results) < len(jobs))
 
