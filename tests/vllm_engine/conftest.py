@@ -26,7 +26,12 @@ def checkpoint(vectors, tmp_path):
 
     def prepare(name):
         samples = Samples(vectors / "checkpoints")
-        return with_plain_linears(samples.path(name)).save(tmp_path / name), samples.expected(name)
+        draft = with_plain_linears(samples.path(name))
+        # vLLM's FlashAttention decodes wrongly in a CUDA graph if every layer has a window that
+        # is longer than the sequences and shorter than max_model_len. No prompt here fills either.
+        if draft.config.get("sliding_window"):
+            draft.config["sliding_window"] = 128
+        return draft.save(tmp_path / name), samples.expected(name)
 
     return prepare
 
@@ -50,11 +55,12 @@ def config(one_rank):
 
 
 @pytest.fixture
-def caplog_vllm(caplog, monkeypatch):
+def plugin_log(monkeypatch):
     """The first engine sets up vLLM's logger anew, but keeps its children's filters."""
-    keep = [lambda record: caplog.handler.handle(record) or True]
+    messages = []
+    keep = [lambda record: messages.append(record.getMessage()) or True]
     monkeypatch.setattr(logging.getLogger("vllm.moefuse"), "filters", keep)
-    return caplog
+    return messages
 
 
 @pytest.fixture

@@ -134,17 +134,17 @@ def test_what_is_not_supported_stops_the_engine(checkpoint, name, options, cause
         pass
 
 
-def test_the_log_says_once_which_layers_are_served(tmp_path, caplog_vllm):
+def test_the_log_says_once_which_layers_are_served(tmp_path, plugin_log):
     sizes = {"num_hidden_layers": 4, "mlp_only_layers": [2], "num_experts": 4, "head_dim": 32}
     random_model("qwen3_moe", **sizes).bfloat16().save_pretrained(tmp_path)
     with running(tmp_path) as llm:
         llm.collective_rpc("reload_weights")
-    (line,) = (each for each in caplog_vllm.messages if each.startswith("moefuse"))
+    (line,) = plugin_log
     assert "(and their routing + router GEMM) in model.layers.{0-1,3}.mlp.experts," in line
 
 
-def test_the_log_says_when_no_layer_is_served(tmp_path, caplog_vllm):
+def test_the_log_says_when_no_layer_is_served(tmp_path, plugin_log):
     random_model("qwen3", head_dim=32).bfloat16().save_pretrained(tmp_path)
     with running(tmp_path):
-        (line,) = (each for each in caplog_vllm.messages if each.startswith("moefuse"))
+        (line,) = plugin_log
     assert "serves no layer of Qwen3ForCausalLM" in line
