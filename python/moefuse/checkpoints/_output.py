@@ -1,6 +1,7 @@
 """A checkpoint's folder while it is written: it appears whole or not at all."""
 
 import json
+import mmap
 import os
 import re
 import shutil
@@ -102,7 +103,9 @@ class Output:
             self._large.append(tensor.clone() if is_tied else tensor)
             return self._large[-1]
         if size > len(self._room):
-            self._room = _NO_ROOM.new_empty(chunk)
+            # malloc may keep a freed chunk resident, and put the next one beside it.
+            pages = mmap.mmap(-1, chunk, mmap.MAP_PRIVATE)
+            self._room = torch.frombuffer(pages, dtype=torch.uint8)
         place, self._room = self._room[:size], self._room[size + -size % 16 :]
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
