@@ -211,6 +211,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (rows.matrix >= 0) {
       const std::uint16_t* a = w1.a + rows.matrix * w1.rank * work.hidden;
       prefetch(a, work.hidden, w1.rank, work.hidden);
+      if (token >= 0 && thread() < 32)
+        prefetch_run(step.x + std::int64_t{token} * work.hidden, 2 * work.hidden);
       const Order order(work.job.gate_up, kHalves, features);
       prefetch(w1.b + (rows.matrix * kHalves * features + begin * order.step) * w1.rank,
                (end - begin) * order.step * w1.rank, kHalves / order.step, features * w1.rank);
@@ -348,7 +350,7 @@ void activate(const AdapterWork& work, const Activate& step, const Queue& queue)
 
 // Few tiles are cut finer, to have work for every multiprocessor.
 void expand(const AdapterWork& work, std::uint16_t* y, const Queue& queue) {
-  const int columns = work.tiles.capacity <= 128 ? kThreads : 4 * kThreads;
+  const int columns = work.tiles.capacity <= 128 ? kThreads : 2 * kThreads;
   launch("adapters of W2", adapters::expand_kernel,
          {static_cast<unsigned>(work.tiles.capacity) * ceil_div(work.hidden, columns), kThreads},
          queue, work, y, columns);

@@ -52,8 +52,7 @@ __device__ __forceinline__ void for_each_adapter(const AdapterWork& work, int ti
   const TileList& tiles = work.tiles;
   int pair = lane() == 0 ? tile : -1;
   if (tiles.entries != nullptr) {
-    // What the GEMM wrote last is still in L2.
-    const Task task = tiles.task(tiles.capacity - 1 - tile, 1);
+    const Task task = tiles.task(tile, 1);
     pair = lane() < task.rows ? tiles.pairs[task.first_row + lane()] : -1;
   }
   const int first = __shfl_sync(kAllLanes, pair, 0);
