@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.1.0 LANGUAGES CXX)
+project(moefuse VERSION 0.2.0 LANGUAGES CXX)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
