@@ -166,7 +166,7 @@ def test_the_support_query_and_the_layer_agree(backend):
 def test_auto_picks_fp8_only_where_it_is_fast(backend, format, static, with_fp8_cores):
     scales = {"x_scale": 0.0123, "h_scale": 0.077} if static else {}
     arguments = random_layer(backend, format, "auto", **scales)
-    has_fp8_cores = backend.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
+    has_fp8_cores = backend.device.type == "cuda" and mf.devices()[1].compute_capability >= 89
     act_format = with_fp8_cores if has_fp8_cores else "bf16"
     layer = mf.MoE(**arguments)
     assert layer.act_format == layer.plan(1).act_format == act_format
