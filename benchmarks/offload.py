@@ -132,7 +132,7 @@ def decode(model: Any, blocks: list[Any], args: argparse.Namespace, **options: A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=36)
-    parser.add_argument("--expert-memory", default="16GB")
+    parser.add_argument("--expert-memory", default="15GB")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--spreads", type=float, nargs="+", default=[0, 0.5, 1, 2])
     parser.add_argument("--modes", nargs="+", choices=["eager", "graphs"], default=["eager"])

@@ -30,7 +30,7 @@ def twins(backend, *pair, resident=4, experts=12, **options):
     return mf.MoE(**arguments), mf.MoE(**on_host, device="cuda", resident_experts=resident)
 
 
-def assert_alike(whole, cached, token_counts=(1, 2, 1, 3, 40, 1, 300, 2), top_k=2):
+def assert_alike(whole, cached, token_counts=(1, 2, 1, 3, 8, 40, 1, 300, 2), top_k=2):
     for seed, tokens in enumerate(token_counts):
         x, routes = random_input(whole, tokens, top_k, seed)
         assert same_bits(run_poisoned(cached, x, routes), whole(x, routes)), (seed, tokens)
@@ -56,7 +56,7 @@ def test_every_format(gpu_backend, pair):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("pair", SOME_PAIRS[1:3], ids="-".join)
 def test_hits_misses_and_streaming(gpu_backend, pair):
-    assert_alike(*twins(gpu_backend, *pair, experts=6, bias=True), (1, 1, 2, 40, 1))
+    assert_alike(*twins(gpu_backend, *pair, experts=6, bias=True), (1, 1, 2, 5, 40, 1))
 
 
 @some_pairs
@@ -103,7 +103,7 @@ def test_a_tall_w1_whose_input_is_sorted_in_a_resident_layer(hopper):
 
 
 @some_pairs
-@pytest.mark.parametrize("tokens", [1, 2, 9, 200])
+@pytest.mark.parametrize("tokens", [1, 2, 6, 9, 200])
 def test_a_whole_block_in_a_graph_follows_any_routing(gpu_backend, pair, tokens):
     alone = select_experts(random_arguments(CPU, "bf16", "bf16", experts=1, hidden=256), 0)
     router = mf.Router("renormalize", 2, weight=torch.randn(12, 256).bfloat16())
@@ -127,10 +127,18 @@ def test_an_expert_is_copied_once_and_a_prompt_leaves_the_busy_ones(gpu_backend)
     assert visit(layer, [0, 1], [2, 3]) == (4, 0)
 
 
+def test_a_few_tokens_read_what_does_not_fit_in_place_and_displace_no_busy_expert(gpu_backend):
+    _, layer = twins(gpu_backend, "bf16", "bf16", experts=64, resident=4)
+    for _ in range(2):
+        visit(layer, [0, 1, 2, 3])
+    assert visit(layer, [0, 9, 10], [11, 12, 13]) == (1, 5)
+    assert visit(layer, [0, 1, 2, 3]) == (4, 0)
+
+
 @pytest.mark.parametrize("captured", [False, True])
 def test_streams_that_share_a_layer_take_turns(gpu_backend, captured):
     whole, cached = twins(gpu_backend, "bf16", "bf16", hidden=1024, intermediate=512)
-    inputs = [random_input(whole, tokens, seed=seed) for seed, tokens in enumerate((1, 2, 2, 30))]
+    inputs = [random_input(whole, tokens, seed=seed) for seed, tokens in enumerate((1, 2, 7, 30))]
     calls = [lambda each=each: cached(*each) for each in inputs]
     if captured:
         calls = [Captured(call).replay for call in calls]

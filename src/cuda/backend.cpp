@@ -164,36 +164,40 @@ class GpuBackend final : public Backend {
     Chain* shared = nullptr;
     const SideStream* side = nullptr;
     double gpu_share = 1;
-    bool follows_logits = false;  // Whose kernel has waited for x.
   };
 
-  [[nodiscard]] Chain chain_of(const Pass& pass, const Queue& queue, bool is_wave = false) const {
-    return {problem_, planner_, constants_->static_scales, pass, queue, is_wave};
+  [[nodiscard]] Chain chain_of(const Pass& pass, const Queue& queue,
+                               const Setting& setting = {}) const {
+    return {problem_, planner_, constants_->static_scales, pass, queue, setting};
   }
 
   void run_pass(const Pass& pass, const Queue& queue, Meeting meeting) const {
-    meeting.follows_logits = pass.logits.experts > 0 || meeting.gate.experts > 0;
-    if (meeting.follows_logits) {
+    Setting setting{.follows_logits = pass.logits.experts > 0 || meeting.gate.experts > 0};
+    if (setting.follows_logits) {
       compute_logits(pass.logits, meeting.gate, problem_.limits.multiprocessors, queue);
     }
     if (pass.routing.tokens > 0) route(pass.routing, queue);
-    if (cache_ == nullptr) return run_chain(chain_of(pass, queue), pass.routes, meeting, true);
+    if (cache_ == nullptr)
+      return run_chain(chain_of(pass, queue, setting), pass.routes, meeting, true);
 
-    ExpertCache::Lease lease(*cache_, pass.routes, pass.x.rows, queue);
+    ExpertCache::Lease lease(*cache_, pass, chain_of(pass, queue).forms().reads_host, queue);
+    setting.lock = lease.lock();
+    setting.is_wave = lease.waves() > 1;
+    setting.cached_rows = lease.cached_rows();
+    setting.host_weights = gemms_.data();
     Pass part = pass;
     for (int wave = 0; wave < lease.waves(); ++wave) {
       part.routes = lease.start(wave);
-      run_chain(chain_of(part, queue, lease.waves() > 1), pass.routes, meeting,
-                wave + 1 == lease.waves());
+      run_chain(chain_of(part, queue, setting), pass.routes, meeting, wave + 1 == lease.waves());
       meeting.shared = nullptr;
-      meeting.follows_logits = false;
+      setting.follows_logits = false;
     }
   }
 
   // `routes` are those of the whole pass, which the last chain ends.
   void run_chain(Chain chain, const RouteTable& routes, const Meeting& meeting,
                  bool is_last) const {
-    const auto& [gate, shared, side, gpu_share, follows_logits] = meeting;
+    const auto& [gate, shared, side, gpu_share] = meeting;
     const Pass& pass = chain.pass();
     const Queue& queue = chain.queue();
     Combine sum = chain.last_sum();
@@ -209,7 +213,7 @@ class GpuBackend final : public Backend {
         if (shared != nullptr) step.shared = &beside.emplace((shared->*gemm)());
         step.combine = combines && step.which == 1 ? &sum : nullptr;
         step.gpu_share = gpu_share;
-        step.x_is_ready = follows_logits && is_direct;
+        step.x_is_ready = chain.setting().follows_logits && is_direct;
         step.family.launch(step, queue);
       }
     }

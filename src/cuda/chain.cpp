@@ -34,21 +34,22 @@ Workspace lay_out(Arena& arena, const Problem& problem, const Planner& planner, 
 }
 
 Chain::Chain(const Problem& problem, const Planner& planner, const float* static_scales,
-             const Pass& pass, const Queue& queue, bool is_wave)
+             const Pass& pass, const Queue& queue, const Setting& setting)
     : problem_(problem),
       spec_(problem.spec),
       static_scales_(static_scales),
       pass_(pass),
       queue_(queue),
+      setting_(setting),
       shape_(pass.shape()),
       family_(planner.family_of(pass.tactic)),
       forms_(family_.forms(shape_, pass.tactic)),
-      gemm_{.weights = problem.gemms[0], .routes = pass.routes} {
+      gemm_{.routes = pass.routes, .cached_rows = setting.cached_rows} {
   Arena arena(pass.workspace);
   space_ = lay_out(arena, problem, planner, shape_.tokens, shape_.top_k);
   workspace_end_ = pass.workspace + arena.size();
-  if (is_wave) forms_.sorted_x = forms_.combines = false;
-  if (pass.adapters.present()) forms_.overlaps = forms_.combines = false;
+  if (setting.is_wave) forms_.sorted_x = forms_.combines = false;
+  if (pass.adapters.present()) forms_.overlaps = forms_.combines = forms_.reads_host = false;
 }
 
 int* Chain::places() const {
@@ -64,10 +65,13 @@ bool Chain::takes_x_as_it_is() const {
 Launch Chain::gemm1() {
   using Kind = GemmOutput::Kind;
   sort();
+  take_weights(0);
   gemm_.input = input_of_gemm1();
   gemm_.input.pairs_per_row = pass_.routes.slots();
   gemm_.input.weighted = spec_.weight_on_input;
-  gemm_.routes_are_ready = forms_.sorted_x || gemm_.input.rows == space_.x.rows;
+  gemm_.routes_are_ready =
+      forms_.sorted_x || (gemm_.input.rows == space_.x.rows && !stages_x_early());
+  gemm_.likely_bytes = gemm_.routes_are_ready ? 0 : likely_bytes();
   if (forms_.sorted_x) spread();
   const Kind kind = forms_.h_kind;
   gemm_.output = {kind, kind == Kind::kBf16 ? space_.h_values : space_.h.rows,
@@ -77,21 +81,39 @@ Launch Chain::gemm1() {
 }
 
 Launch Chain::gemm2() {
-  gemm_.weights = problem_.gemms[1];
+  take_weights(1);
   gemm_.input = input_of_gemm2();
   gemm_.input.sorted = forms_.sorted_h;
   gemm_.output = {.rows = pass_.finalize ? space_.y : static_cast<std::uint8_t*>(pass_.out)};
   if (gemm_.ticket != nullptr) ++gemm_.ticket;
   gemm_.routes_are_ready = true;
+  gemm_.likely_bytes = 0;
   return {family_, 1, gemm_, shape_, pass_.tactic};
 }
 
 Combine Chain::last_sum() const {
-  return {pass_.routes, shape_.tokens, spec_.hidden,    !spec_.weight_on_input,
-          space_.y,     pass_.out,     pass_.out_dtype, pass_.shared.results};
+  return {pass_.routes, shape_.tokens,   spec_.hidden,         !spec_.weight_on_input, space_.y,
+          pass_.out,    pass_.out_dtype, pass_.shared.results, setting_.lock};
 }
 
 bool Chain::reads_fp8(int which) const { return has_fp8_operands(problem_.gemms[which].policy); }
+
+// A rank that lacks experts needs the routes, to skip tokens.
+bool Chain::stages_x_early() const { return setting_.follows_logits && problem_.has_all_experts(); }
+
+// Memory is idle while the routes are worked out. At three rows each, 95% of the experts are
+// needed. More bytes than these delay the routing by as much as they save.
+int Chain::likely_bytes() const {
+  constexpr std::int64_t kMostBytes = 8 << 20;
+  if (!setting_.follows_logits || spec_.resident_experts > 0 || problem_.load(shape_) < 3) return 0;
+  const GemmWeights& w1 = problem_.gemms[0];
+  return static_cast<int>(std::min(kMostBytes, (w1.experts - 1) * w1.expert_stride[0]));
+}
+
+void Chain::take_weights(int which) {
+  gemm_.weights = problem_.gemms[which];
+  if (setting_.cached_rows != nullptr) gemm_.host_weights = setting_.host_weights[which];
+}
 
 const float* Chain::static_scale(int which) const {
   const bool is_static =
@@ -152,7 +174,8 @@ GemmInput Chain::input_of_gemm1() const {
     return direct;
   }
   stage_rows({x, spec_.act_format, static_scale(0), space_.x.rows, space_.x.scales,
-              problem_.gemms[0].layout.order, RowRole::kTokens, pass_.routes},
+              problem_.gemms[0].layout.order,
+              stages_x_early() ? RowRole::kReadyTokens : RowRole::kTokens, pass_.routes},
              queue_);
   return staged_input(0, space_.x, quantised ? x.tensor_scale : static_scale(0));
 }

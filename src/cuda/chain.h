@@ -29,15 +29,24 @@ struct Workspace {
 Workspace lay_out(Arena& arena, const Problem& problem, const Planner& planner, std::int64_t tokens,
                   int top_k);
 
+// What surrounds a chain.
+struct Setting {
+  bool follows_logits = false;  // Whose kernel has waited for x.
+  bool is_wave = false;  // It has some of a pass's experts, and leaves the others' results alone.
+  const int* cached_rows = nullptr;  // As in Gemm, with the weights of both GEMMs on the host.
+  const GemmWeights* host_weights = nullptr;
+  unsigned* lock = nullptr;  // As in Combine.
+};
+
 class Chain {
  public:
-  // `static_scales` are those of x and h, on the device. A wave has only some of a pass's
-  // experts, and must leave the others' results alone. Enqueues nothing.
+  // `static_scales` are those of x and h, on the device. Enqueues nothing.
   Chain(const Problem& problem, const Planner& planner, const float* static_scales,
-        const Pass& pass, const Queue& queue, bool is_wave = false);
+        const Pass& pass, const Queue& queue, const Setting& setting);
 
   [[nodiscard]] const Pass& pass() const { return pass_; }
   [[nodiscard]] const Queue& queue() const { return queue_; }
+  [[nodiscard]] const Setting& setting() const { return setting_; }
   [[nodiscard]] const Forms& forms() const { return forms_; }
   [[nodiscard]] std::byte* workspace_end() const { return workspace_end_; }
 
@@ -55,6 +64,9 @@ class Chain {
 
  private:
   [[nodiscard]] bool reads_fp8(int which) const;
+  [[nodiscard]] bool stages_x_early() const;
+  [[nodiscard]] int likely_bytes() const;
+  void take_weights(int which);
   [[nodiscard]] const float* static_scale(int which) const;
   [[nodiscard]] GemmInput staged_input(int which, const Operand& operand,
                                        const float* tensor_scale) const;
@@ -70,6 +82,7 @@ class Chain {
   const float* static_scales_;
   const Pass& pass_;
   Queue queue_;
+  Setting setting_;
   PassShape shape_;
   const Family& family_;
   Forms forms_;

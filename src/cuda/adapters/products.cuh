@@ -78,7 +78,7 @@ __device__ __forceinline__ void for_each_adapter(const AdapterWork& work, int ti
 // One thread asks L2 for `bytes`, a multiple of 16, that the block will soon read.
 __device__ __forceinline__ void prefetch_run(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  prefetch_bulk(from, bytes);
 #else
 #pragma unroll 1
   for (int at = 0; at < bytes; at += 128) prefetch_to_l2(static_cast<const char*>(from) + at);

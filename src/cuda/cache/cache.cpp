@@ -102,27 +102,31 @@ CacheStats ExpertCache::stats(Stream stream) const {
 
 // Streams can share a queue of the hardware, so a pass must not wait for the lock ahead of its
 // holder's kernels. The event keeps passes in the order of their calls.
-ExpertCache::Lease::Lease(ExpertCache& cache, const RouteTable& routes, int tokens,
-                          const Queue& queue)
+ExpertCache::Lease::Lease(ExpertCache& cache, const Pass& pass, bool reads_host, const Queue& queue)
     : cache_(cache),
       lock_(cache.mutex_),
-      routes_(routes),
+      routes_(pass.routes),
       queue_(queue),
-      waves_(cache.view_.policy.waves(tokens * routes.top_k)),
       is_captured_(is_capturing(cache.spec_.device.index, queue.stream)),
-      translates_(tokens * routes.top_k <= cache.view_.policy.rows) {
+      has_last_sum_(pass.finalize) {
+  const CachePolicy& policy = cache.view_.policy;
+  const int pairs = pass.x.rows * routes_.top_k;
+  if (pairs > policy.rows) way_ = reads_host ? Way::kInPlace : Way::kStreamed;
+  if (way_ == Way::kStreamed) waves_ = policy.waves(pairs);
   if (!is_captured_) {
     check(cudaStreamWaitEvent(static_cast<cudaStream_t>(queue.stream), cache.last_pass_.get()),
           "cudaStreamWaitEvent");
   }
-  look_up(cache.view_, routes, tokens, translates_ ? cache.translated_ : nullptr, queue);
+  look_up(cache.view_, routes_, pass.x.rows, way_ == Way::kTranslated ? cache.translated_ : nullptr,
+          way_ == Way::kStreamed, queue);
 }
 
 ExpertCache::Lease::~Lease() {
   try {
     // The lookup has entered experts that may not have been fetched.
-    if (std::uncaught_exceptions() > 0) cache_.clear_tables(queue_.stream);
-    unlock(cache_.view_, queue_);
+    const bool has_failed = std::uncaught_exceptions() > 0;
+    if (has_failed) cache_.clear_tables(queue_.stream);
+    if (has_failed || !has_last_sum_) unlock(cache_.view_, queue_);
   } catch (const DeviceError&) {  // The stream has failed, and says so at its next use.
     return;
   }
@@ -131,7 +135,9 @@ ExpertCache::Lease::~Lease() {
 }
 
 std::int32_t* ExpertCache::Lease::map_of(int wave) const {
-  return translates_ ? nullptr : cache_.maps_ + std::ptrdiff_t{wave % 2} * cache_.spec_.num_experts;
+  return way_ != Way::kStreamed
+             ? nullptr
+             : cache_.maps_ + std::ptrdiff_t{wave % 2} * cache_.spec_.num_experts;
 }
 
 // Wave 0 may read any row. After it, the second stream stays one wave ahead of the first.
@@ -148,11 +154,12 @@ RouteTable ExpertCache::Lease::start(int wave) {
     side.join();
     fetch(wave + 1, beside);
   }
+  if (way_ == Way::kInPlace) return routes_;
   RouteTable routes = routes_;
   routes.routed_experts = cache_.view_.policy.rows;
   routes.expert_offset = 0;
   routes.expert_map = map_of(wave);
-  if (translates_) {
+  if (way_ == Way::kTranslated) {
     routes.ids = cache_.translated_;
     routes.id_dtype = DType::kInt32;
     // Kernels judge by the ratio of the two how many pairs are local.

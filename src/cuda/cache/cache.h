@@ -22,27 +22,44 @@ class ExpertCache final : public RowCache {
   // Has the cache to itself for one pass, on the host and on the GPU. The device is current.
   class Lease {
    public:
-    Lease(ExpertCache& cache, const RouteTable& routes, int tokens, const Queue& queue);
+    // `reads_host` is that of its GEMMs' Forms.
+    Lease(ExpertCache& cache, const Pass& pass, bool reads_host, const Queue& queue);
     ~Lease();
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
 
     [[nodiscard]] int waves() const { return waves_; }
 
-    // Enqueues what must precede the wave's GEMMs. Its routes name rows, and leave out the experts
-    // of other waves.
+    // For Combine::lock, which saves a kernel if the pass has a last sum.
+    [[nodiscard]] unsigned* lock() const { return &cache_.view_.control->lock; }
+
+    // For Gemm::cached_rows.
+    [[nodiscard]] const int* cached_rows() const {
+      return way_ == Way::kInPlace ? cache_.view_.policy.row_of : nullptr;
+    }
+
+    // Enqueues what must precede the wave's GEMMs. Without cached_rows(), its routes name rows, and
+    // leave out the experts of other waves.
     RouteTable start(int wave);
 
    private:
+    // How the GEMMs find the experts.
+    enum class Way : std::uint8_t {
+      kTranslated,  // They all fit, and the routes are written anew.
+      kInPlace,     // Those that are not admitted are read from host memory.
+      kStreamed,    // Each wave has a map.
+    };
+
     [[nodiscard]] std::int32_t* map_of(int wave) const;
 
     ExpertCache& cache_;
     std::scoped_lock<std::mutex> lock_;
     const RouteTable& routes_;
     Queue queue_;
-    int waves_;
+    Way way_ = Way::kTranslated;
+    int waves_ = 1;
     bool is_captured_;
-    bool translates_;  // Few routes are written anew, which saves the GEMMs a look at a map.
+    bool has_last_sum_;
   };
 
  private:

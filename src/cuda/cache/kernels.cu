@@ -1,6 +1,6 @@
 #include "cuda/cache/kernels.h"
 
-#include <cuda/atomic>
+#include "cuda/runtime/lock.cuh"
 
 namespace moefuse::cuda {
 namespace {
@@ -9,8 +9,6 @@ constexpr int kThreads = 256;
 constexpr int kCopyBlocks = 32;  // Their loads in flight cover the link's latency five times.
 constexpr int kLoadsInFlight = 4;
 constexpr int kPieceBytes = 32 * kLoadsInFlight * 16;
-
-using Lock = ::cuda::atomic_ref<unsigned, ::cuda::thread_scope_device>;
 
 struct BlockTeam {
   template <typename Test>
@@ -31,18 +29,12 @@ struct BlockTeam {
 };
 
 // Events order the calls of different streams, but not graphs that are replayed side by side. A
-// waiting pass has only this block on the GPU. It gives up after a minute, rather than hang.
-__device__ void take_lock(unsigned& word) {
-  for (int tries = 0; Lock(word).exchange(1, ::cuda::memory_order_acquire) != 0; ++tries) {
-    if (tries == 100'000'000) __trap();
-    __nanosleep(200);
-  }
-}
-
-// A pass that only hits reads nothing but its routes once its predecessor has ended.
+// pass that waits for the lock has only this block on the GPU. A pass that only hits reads nothing
+// but its routes once its predecessor has ended.
 __global__ void __launch_bounds__(kThreads, 4)
     look_up_kernel(const __grid_constant__ CacheView cache,
-                   const __grid_constant__ RouteTable routes, int tokens, std::int32_t* rows) {
+                   const __grid_constant__ RouteTable routes, int tokens, std::int32_t* rows,
+                   bool streams) {
   extern __shared__ int choices[];
   const CachePolicy& policy = cache.policy;
   auto* scores = reinterpret_cast<float*>(choices + policy.experts);
@@ -73,14 +65,14 @@ __global__ void __launch_bounds__(kThreads, 4)
     misses |= row < 0;
     if (atomicAdd(choices + expert, 1) == 0 && row >= 0) atomicAdd(&cache.control->hits, 1);
   }
-  const bool plans = __syncthreads_or(misses) || rows == nullptr;
+  const bool plans = __syncthreads_or(misses) || streams;
   for (int expert = threadIdx.x; expert < policy.experts; expert += kThreads) {
     policy.scores[expert] = scores[expert] + choices[expert] * share;
   }
   MissCounts planned{};
   if (plans) {
     __syncthreads();
-    planned = policy.plan(team, choices);
+    planned = policy.plan(team, choices, streams);
     for (int pair = threadIdx.x; rows != nullptr && pair < pairs; pair += kThreads) {
       const std::int64_t id = routes.stored_id(pair);
       const int expert = routes.local_of(id);
@@ -145,16 +137,16 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void unlock_kernel(CacheControl* control) {
   release_successor();
   wait_for_predecessor();
-  Lock(control->lock).store(0, ::cuda::memory_order_release);
+  give_up_lock(control->lock);
 }
 
 }  // namespace
 
 void look_up(const CacheView& cache, const RouteTable& routes, int tokens, std::int32_t* rows,
-             const Queue& queue) {
+             bool streams, const Queue& queue) {
   const std::size_t expert_bytes = sizeof(int) + sizeof(float) + sizeof(std::int16_t);
   launch("looking up experts", look_up_kernel, {1, kThreads, cache.policy.experts * expert_bytes},
-         queue, cache, routes, tokens, rows);
+         queue, cache, routes, tokens, rows, streams);
 }
 
 void fetch_wave(const CacheView& cache, const RouteTable& routes, int wave, std::int32_t* map,
@@ -167,15 +159,10 @@ void unlock(const CacheView& cache, const Queue& queue) {
   launch("unlocking the cache", unlock_kernel, {}, queue, cache.control);
 }
 
-// Or they would split L1 so as to leave the GEMMs beside them no room.
 void configure_cache_kernels() {
-  for (const void* kernel :
-       {reinterpret_cast<const void*>(look_up_kernel), reinterpret_cast<const void*>(fetch_kernel),
-        reinterpret_cast<const void*>(unlock_kernel)}) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "asking for all the shared memory");
-  }
+  prefer_shared_memory(look_up_kernel);
+  prefer_shared_memory(fetch_kernel);
+  prefer_shared_memory(unlock_kernel);
 }
 
 }  // namespace moefuse::cuda

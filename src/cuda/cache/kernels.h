@@ -34,15 +34,16 @@ struct CacheView {
 };
 
 // Takes the lock and plans a pass. Unless it is null, `rows` takes the routes' ids again, with the
-// cache's rows for experts; the pass must then have one wave.
+// cache's rows for experts; all of them must then fit. Unless it `streams`, it has one wave.
 void look_up(const CacheView& cache, const RouteTable& routes, int tokens, std::int32_t* rows,
-             const Queue& queue);
+             bool streams, const Queue& queue);
 
 // Copies a wave's experts. Unless it is null, `map` takes the row of each of the routes' ids in
 // that wave, or -1.
 void fetch_wave(const CacheView& cache, const RouteTable& routes, int wave, std::int32_t* map,
                 const Queue& queue);
 
+// For a pass that has no last sum to do it.
 void unlock(const CacheView& cache, const Queue& queue);
 
 // Once for each device.

@@ -3,7 +3,7 @@
 //
 // A pass runs in waves. Wave 0 has its hits and the misses that the cache admits. If the pass needs
 // more experts than there are rows, the rest stream through the least valued rows: one half of
-// those is filled while the other is multiplied.
+// those is filled while the other is multiplied. GEMMs that can read host memory need no streaming.
 #pragma once
 
 #include "formats/host_device.h"
@@ -57,7 +57,7 @@ struct CachePolicy {
   // pass's pairs for each expert, and the scores include them. Team::each(n, f) calls f(0) to
   // f(n - 1) in any order and waits for all, and Team::count(n, f) also counts those that are true.
   template <typename Team>
-  MOEFUSE_HD MissCounts plan(const Team& team, const int* choices) const {
+  MOEFUSE_HD MissCounts plan(const Team& team, const int* choices, bool streams) const {
     const auto is_miss = [&](int expert) { return choices[expert] > 0 && row_of[expert] < 0; };
     const auto is_hit = [&](int row) { return expert_in[row] >= 0 && choices[expert_in[row]] > 0; };
     const int hits = team.count(rows, is_hit);
@@ -76,7 +76,7 @@ struct CachePolicy {
       return fits || scores[queue[i]] > score_of_row(order[i]);
     });
     team.each(admitted, [&](int i) { place(queue[i], {0, order[i]}, true); });
-    if (admitted == misses) return {misses, admitted};
+    if (admitted == misses || !streams) return {misses, admitted};
 
     sort_rows(team, [&](int row) { return score_of_row(row); });
     const int streamed = misses - admitted;

@@ -57,9 +57,10 @@ struct Forms {
   bool sorted_h = false;            // h lies in the sort's order, and not by pair.
   std::array<bool, 2> quantizes{};  // That GEMM takes BF16 rows, and quantises them as it loads.
   GemmOutput::Kind h_kind = GemmOutput::Kind::kBf16;
-  bool is_dealt = false;  // Blocks have their work from the start, so a late one delays the end.
-  bool overlaps = false;  // GEMM2 follows TileList::progress, unless a kernel comes between.
-  bool combines = false;  // GEMM2 can do the last sum.
+  bool is_dealt = false;    // Blocks have their work from the start, so a late one delays the end.
+  bool overlaps = false;    // GEMM2 follows TileList::progress, unless a kernel comes between.
+  bool combines = false;    // GEMM2 can do the last sum.
+  bool reads_host = false;  // It reads an expert once, and can do so from host memory.
 };
 
 class Family;

@@ -130,12 +130,24 @@ struct Gemm {
   int awaited_bands = 0;
   // Weights that one tile alone reads should be the first to leave L2.
   bool evicts_weights = true;
+  // Until the routes exist, L2 fetches this many of the weights' first bytes, on a guess.
+  int likely_bytes = 0;
+
+  // With Forms::reads_host, unless null: the row of `weights` that holds each routed expert, or -1
+  // for one that is read from `host_weights`, which has them all.
+  const int* cached_rows = nullptr;
+  GemmWeights host_weights;
+
+  [[nodiscard]] MOEFUSE_HD const GemmWeights& weights_in(bool host) const {
+    return host ? host_weights : weights;
+  }
 
   // Where word `index` of ExpertTerms is. An absent input scale has no address.
-  [[nodiscard]] MOEFUSE_HD const float* term_address(int expert, int index) const {
-    if (index < 2) return weights.expert_scales[expert].scales + index;
+  [[nodiscard]] MOEFUSE_HD const float* term_address(int expert, int index,
+                                                     bool in_host = false) const {
+    if (index < 2) return weights_in(in_host).expert_scales[expert].scales + index;
     if (index == 5) return input.tensor_scale;
-    return &weights.activation_params[expert].alpha + (index - 2);
+    return &weights_in(in_host).activation_params[expert].alpha + (index - 2);
   }
 
   [[nodiscard]] MOEFUSE_HD bool has_row_factors() const {

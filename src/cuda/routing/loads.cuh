@@ -17,9 +17,7 @@ __device__ __forceinline__ void settle(T*& pointer) {
 // Asks for the start of a range that is aligned to 16 bytes. The predecessor may still be writing
 // it, but a prefetch is never wrong.
 __device__ __forceinline__ void prefetch_range(const void* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(min(bytes, 1 << 15)));
-#endif
+  prefetch_bulk(start, min(bytes, 1 << 15));
 }
 
 __device__ __forceinline__ uint4 load_or_zeros(const std::uint8_t* from, bool wanted) {

@@ -2,6 +2,7 @@
 
 #include <cuda_fp16.h>
 
+#include "cuda/runtime/lock.cuh"
 #include "cuda/weights/codecs/chunk.h"
 
 namespace moefuse::cuda {
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(kThreads, kPieces == 1 ? 8 : 5)
       }
     }
   }
+  if (job.lock != nullptr && blockIdx.x == 0 && threadIdx.x == 0) give_up_lock(*job.lock);
 #pragma unroll
   for (int j = 0; j < kPieces; ++j) {
     const int at = piece + j * kThreads;

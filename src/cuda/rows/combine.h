@@ -16,6 +16,7 @@ struct Combine {
   void* out = nullptr;                 // [tokens, hidden]
   DType out_dtype = DType::kBFloat16;  // Or FP16 or FP32.
   SharedRows shared;                   // Added last.
+  unsigned* lock = nullptr;            // Unless null, a cache's, to give up after the GEMMs.
 };
 
 // Reads the routes before its predecessor has finished.

@@ -36,7 +36,7 @@ __global__ void convert_kernel(Matrix source, const RowLayout layout, const RowF
   const auto [row, chunk] = layout.place();
   const int expert = row / source.rows;
   const int expert_row = row % source.rows;
-  filter.join_chain();
+  const auto link = filter.join_chain();
   if (row >= layout.rows || filter.skips(row) || chunk >= layout.chunks) return;
 
   const int column = chunk * kChunkColumns;

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize_kernel(const RowJob j
   const int step = layout.row_threads;
   const std::int64_t row_start = std::int64_t{row} * layout.chunks;
   const int expert = kHasTensorScale ? row / job.source.rows : 0;
-  job.filter.join_chain();
+  const auto link = job.filter.join_chain();
 
   // Threads without work keep going, with no chunks, because shuffles and the barrier need them.
   const bool active = row < layout.rows && !job.filter.skips(row);

@@ -25,11 +25,20 @@ struct RowFilter {
   RouteTable routes;
   const int* sorted_rows = nullptr;
 
-  // GEMM1 takes its start for the end of whatever precedes the tokens' kernel.
-  __device__ void join_chain() const {
+  // Lives as long as its kernel, whose end the successor takes for that of all earlier ones.
+  struct Link {
+    bool waits;
+    __device__ ~Link() {
+      if (waits) wait_for_predecessor();
+    }
+  };
+
+  // With kTokens, GEMM1 takes its start for the end of whatever precedes this kernel.
+  [[nodiscard]] __device__ Link join_chain() const {
     if (role != RowRole::kTokens) release_successor();
-    wait_for_predecessor();
+    if (role != RowRole::kReadyTokens) wait_for_predecessor();
     release_successor();
+    return {role == RowRole::kReadyTokens && blockIdx.x + 1 == gridDim.x};
   }
 
   // The whole warp calls it, with one row.
@@ -40,7 +49,7 @@ struct RowFilter {
     }
     const bool often_absent = routes.routed_experts < routes.num_experts &&
                               routes.top_k * routes.routed_experts < 2 * routes.num_experts;
-    if (role == RowRole::kNone || routes.shared_experts > 0 || !often_absent) return false;
+    if (role != RowRole::kTokens || routes.shared_experts > 0 || !often_absent) return false;
     const int slot = threadIdx.x % kChunkWarp;
     return !__any_sync(~0U, slot < routes.top_k && routes.local_expert(row, slot) >= 0);
   }

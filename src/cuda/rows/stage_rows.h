@@ -8,7 +8,8 @@
 
 namespace moefuse::cuda {
 
-enum class RowRole : std::uint8_t { kNone, kTokens, kPairs };
+// Ready tokens were written before the predecessor started, and are staged beside it.
+enum class RowRole : std::uint8_t { kNone, kTokens, kReadyTokens, kPairs };
 
 struct StageRows {
   // Values (rounded to BF16 first, then quantised to `format`), or codes already in `format`.
@@ -31,7 +32,7 @@ struct StageRows {
   const int* sorted_rows = nullptr;  // If the pairs are sorted, how many are local.
 };
 
-// One kernel, which for tokens releases its successor only once its predecessor has ended.
+// One kernel, which for kTokens releases its successor only once its predecessor has ended.
 void stage_rows(const StageRows& job, const Queue& queue);
 
 }  // namespace moefuse::cuda

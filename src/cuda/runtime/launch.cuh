@@ -106,6 +106,15 @@ void allow_shared_memory(void (*kernel)(Params...), int bytes) {
         "raising the shared memory limit");
 }
 
+// A kernel that splits L1 otherwise leaves no room for a GEMM's block beside its own.
+template <typename... Params>
+void prefer_shared_memory(void (*kernel)(Params...)) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                             cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "asking for all the shared memory");
+}
+
 #ifdef __CUDACC__
 // Returns once the previous kernel has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {

@@ -61,6 +61,23 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// One thread asks L2 for `bytes` that are aligned to 16, on Hopper.
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// The same by all blocks together, but for a remainder.
+__device__ __forceinline__ void prefetch_by_grid(const std::uint8_t* from, int bytes) {
+  constexpr int kRun = 4096;
+#pragma unroll 1
+  for (int end = (threadIdx.x * gridDim.x + blockIdx.x + 1) * kRun;
+       threadIdx.x < 32 && end <= bytes; end += 32 * gridDim.x * kRun) {
+    prefetch_bulk(from + end - kRun, kRun);
+  }
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -42,17 +42,20 @@ class Cache {
         policy_{experts,           rows,           scores_.data(), row_of_.data(),
                 expert_in_.data(), visits_.data(), queue_.data(),  order_.data()} {}
 
-  // Returns the number of experts copied.
-  int run(const std::vector<int>& ids, int tokens) {
+  // Returns the number of experts copied, or unless it `streams`, read in place.
+  int run(const std::vector<int>& ids, int tokens, bool streams = true) {
     std::vector<int> choices(policy_.experts);
     for (const int id : ids) ++choices[id];
     for (int expert = 0; expert < policy_.experts; ++expert) {
       scores_[expert] = scores_[expert] * CachePolicy::kDecay +
                         static_cast<float>(choices[expert]) / static_cast<float>(tokens);
     }
-    const MissCounts misses = policy_.plan(ShuffledTeam{random_}, choices.data());
+    const MissCounts misses = policy_.plan(ShuffledTeam{random_}, choices.data(), streams);
     int copied = fetch(0, misses);
-    for (int wave = 0; wave < policy_.waves(static_cast<int>(ids.size())); ++wave) {
+    for (int expert = 0; !streams && expert < policy_.experts; ++expert) {
+      if (std::exchange(choices[expert], 0) > 0 && row_of_[expert] < 0) ++copied;
+    }
+    for (int wave = 0; streams && wave < policy_.waves(static_cast<int>(ids.size())); ++wave) {
       if (wave == 1) copied += fetch(1, misses);
       if (wave > 0) copied += fetch(wave + 1, misses);  // It overtakes this wave's GEMMs.
       for (int expert = 0; expert < policy_.experts; ++expert) {
@@ -110,7 +113,7 @@ TEST(CachePolicy, EveryNeededExpertIsInItsRowInExactlyOneWave) {
       const int span = 1 + below(experts);
       const int first = below(experts);
       std::ranges::generate(ids, [&] { return (first + below(span)) % experts; });
-      cache.run(ids, 1 + below(4));
+      cache.run(ids, 1 + below(4), below(3) > 0);
     }
   }
 }

@@ -10,6 +10,7 @@
 #include "cuda/gemm/gemv/epilogue.cuh"
 #include "cuda/gemm/gemv/input.cuh"
 #include "cuda/gemm/gemv/stream.cuh"
+#include "cuda/runtime/lock.cuh"
 
 namespace moefuse::cuda::gemv {
 namespace {
@@ -108,10 +109,14 @@ __global__ void __maxnreg__(kRegisters) gemv2_kernel(const __grid_constant__ Wor
         .run(which == 0 ? scales[0] : scales[1], false);
   }
   finish_items(work, items, warp, finisher);
-  if (!combines || cluster_rank(work) > 0) return;
+  if (combines && cluster_rank(work) == 0) {
+    __syncthreads();
+    if (work.cluster > 1) wgmma::wait(address_at(0), 0);
+    combine_results(work, terms, warp);
+  }
+  if (work.combine.lock == nullptr) return;
   __syncthreads();
-  if (work.cluster > 1) wgmma::wait(address_at(0), 0);
-  combine_results(work, terms, warp);
+  if (threadIdx.x == 0) give_up_lock(*work.combine.lock, gridDim.x);
 }
 
 }  // namespace
@@ -119,10 +124,7 @@ __global__ void __maxnreg__(kRegisters) gemv2_kernel(const __grid_constant__ Wor
 void configure(const GpuLimits& limits) {
   for (const auto kernel : {gemv1_kernel, gemv2_kernel}) {
     allow_shared_memory(kernel, limits.shared_bytes_per_block);
-    // Or the first would split L1 so as to leave the second no room.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "asking for all the shared memory");
+    prefer_shared_memory(kernel);
   }
 }
 

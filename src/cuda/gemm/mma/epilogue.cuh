@@ -9,7 +9,7 @@
 
 namespace moefuse::cuda::mma {
 
-template <int kGroups>
+template <int kGroups, bool kUsesHost>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const Gemm& gemm, const Geometry& geometry,
@@ -22,8 +22,9 @@ class Epilogue {
     const TaskHeader& task = table_.headers[entry_];
     feature_ = (task.part << geometry_.features_log2) + local_feature();
     if (weights.row_terms != nullptr) {
-      rows_[0] = *weights.terms_of(task.expert, 0, feature_);
-      rows_[1] = *weights.terms_of(task.expert, weights.halves() - 1, feature_);
+      const GemmWeights& source = gemm_.weights_in(kUsesHost && task.in_host);
+      rows_[0] = *source.terms_of(task.expert, 0, feature_);
+      rows_[1] = *source.terms_of(task.expert, weights.halves() - 1, feature_);
     }
     if (gemm_.has_row_factors()) {
       for (int i = 0; i < ceil_div(kGroups, 4); ++i) {

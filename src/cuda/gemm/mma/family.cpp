@@ -46,10 +46,16 @@ class MmaFamily final : public Family {
   }
 
   [[nodiscard]] Forms forms(const PassShape& shape, const Tactic& tactic) const override {
+    const auto can_read_host = [&](const GemmWeights& weights) {
+      return with_policy(weights.policy,
+                         [&](auto policy) { return reads_host(policy, tactic.tile_tokens); });
+    };
     return {.sorter = sorter(shape, tactic),
             .quantizes = {quantizes(0, shape, tactic.tile_tokens),
                           quantizes(1, shape, tactic.tile_tokens)},
-            .is_dealt = shape.tokens > 1};
+            .is_dealt = shape.tokens > 1,
+            .reads_host = shape.tokens <= tactic.tile_tokens &&
+                          std::ranges::all_of(problem_.gemms, can_read_host)};
   }
 
   void prepare() override {

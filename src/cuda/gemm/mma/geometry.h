@@ -42,6 +42,15 @@ inline int max_tile_tokens(PolicyId policy) {
   return with_policy(policy, []<typename Policy>(Policy) { return kMaxTileTokensOf<Policy>; });
 }
 
+// Other kernels lack the registers to choose between two sets of weights.
+template <typename Policy>
+constexpr bool reads_host(Policy, int tile_tokens) {
+  return tile_tokens <= kGroupTokens && !(Packed<Policy> && Fp8Operands<Policy>);
+}
+
+template <typename Policy, int kGroups>
+inline constexpr bool kReadsHost = reads_host(Policy{}, kGroups* kGroupTokens);
+
 // The widest tiles need more registers than two blocks can have.
 constexpr int resident_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
 

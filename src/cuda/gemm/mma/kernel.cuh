@@ -41,7 +41,7 @@ __device__ __forceinline__ void run_batch(const Gemm& gemm, const Geometry& geom
     const int entry = __ffs(batch) - 1;
     const int rows = table.headers[entry].rows;
     constexpr bool kSpareRegisters = kGroups <= 2;
-    Epilogue<kGroups> epilogue(gemm, geometry, table, entry);
+    Epilogue<kGroups, kReadsHost<Policy, kGroups>> epilogue(gemm, geometry, table, entry);
     if (kSpareRegisters) epilogue.load_terms();
     Sums<kGroups> sums = {};
     std::uint8_t* stage;
@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kGroups* kGroupToken
   auto& sort = *reinterpret_cast<BlockSort*>(mma_shared + kTaskTableBytes);
 
   bool early = gemm.routes_are_ready;
+  prefetch_by_grid(gemm.weights.data[0], gemm.likely_bytes);
   if (!early) wait_for_predecessor();
   release_successor();
   // Most tasks are dealt out in rounds. The last ones are drawn from a counter, because
@@ -102,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kGroups* kGroupToken
       first = round * gridDim.x + table.ticket;
       stride = 1;
     }
-    const unsigned batch = table.fill(gemm, geometry.parts, first, stride, count, sort);
+    const unsigned batch = table.template fill<kReadsHost<Policy, kGroups>>(
+        gemm, geometry.parts, first, stride, count, sort);
     if (batch != 0) {
       run_batch<Policy>(gemm, geometry, table, batch, early);
       early = false;

@@ -116,13 +116,15 @@ class Loader {
     cache_policy_ = task.shares_weights ? keep : stream;
     depth_ = role_.turn * kStepBytes<Policy> + lane() % kPieces * 16;
 
+    const GemmWeights& source = gemm_.weights_in(kReadsHost<Policy, kGroups> && task.in_host);
+
     // A unit past the last repeats it, and its sums are dropped.
     const int unit = min(task.part * role_.block_units + role_.unit, geometry_.units - 1);
     if constexpr (Packed<Policy>) {
       const int unit_bytes = static_cast<int>(weights.row_stride[0]);
       const int offset = role_.turn * geometry_.warp_bytes + 16 * lane();
-      weights_[0] = weights.data[0] + offset +
-                    std::int64_t{task.expert * geometry_.units + unit} * unit_bytes;
+      weights_[0] =
+          source.data[0] + offset + std::int64_t{task.expert * geometry_.units + unit} * unit_bytes;
       weight_bytes_left_ = unit_bytes - offset;
     } else {
       const int offset = role_.turn * 128 + lane() % 8 * 16;
@@ -130,12 +132,12 @@ class Loader {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int strip = weights.gated ? unit : min(2 * unit + half, weights.strips() - 1);
-        weights_[half] = weights.data[half] + task.expert * weights.expert_stride[half] +
+        weights_[half] = source.data[half] + task.expert * weights.expert_stride[half] +
                          (strip * kStripRows + lane() / 8) * weights.row_stride[half] + offset;
       }
       if constexpr (BlockScaled<Policy>) {
-        strip_scales_ = weights.gated ? weights.scales_of(task.expert, lane() % 2, unit)
-                                      : weights.scales_of(task.expert, 0, 2 * unit + lane() % 2);
+        strip_scales_ = weights.gated ? source.scales_of(task.expert, lane() % 2, unit)
+                                      : source.scales_of(task.expert, 0, 2 * unit + lane() % 2);
       }
     }
   }

@@ -7,10 +7,11 @@
 namespace moefuse::cuda::mma {
 
 struct alignas(16) TaskHeader {
-  int expert;
+  int expert;  // Its row of Gemm::weights_in(in_host).
   int rows;
   int part;
-  int shares_weights;
+  bool shares_weights;
+  bool in_host;
 };
 
 template <int kGroups>
@@ -26,6 +27,7 @@ struct TaskTable {
   unsigned ticket;
 
   // Looks up `count` tasks, and returns a bit for each one that has rows.
+  template <bool kUsesHost>
   __device__ unsigned fill(const Gemm& gemm, unsigned parts, unsigned first, unsigned stride,
                            int count, BlockSort& sort) {
     const int entry = threadIdx.x / kTokens;
@@ -51,12 +53,22 @@ struct TaskTable {
       task.expert = gemm.routes.local_expert(pair / slots, pair % slots);
       task.rows = task.expert >= 0 ? 1 : 0;
     }
+    bool in_host = false;
+    if (kUsesHost && gemm.cached_rows != nullptr && task.rows > 0) {
+      // The shared experts end both sets of rows.
+      const int cached = task.expert < gemm.routes.routed_experts
+                             ? gemm.cached_rows[task.expert]
+                             : task.expert - gemm.host_weights.experts + gemm.weights.experts;
+      in_host = cached < 0;
+      if (!in_host) task.expert = cached;
+    }
     pairs[entry][row] = pair;
     sources[entry][row] = pair / gemm.input.pairs_per_row;
-    if (row == 0) headers[entry] = {task.expert, task.rows, task.part, task.shares_weights};
+    if (row == 0)
+      headers[entry] = {task.expert, task.rows, task.part, task.shares_weights, in_host};
     if (row < ExpertTerms::kWords && task.rows > 0) {
       float* to = reinterpret_cast<float*>(&terms[entry]) + row;
-      if (const float* term = gemm.term_address(task.expert, row); term != nullptr) {
+      if (const float* term = gemm.term_address(task.expert, row, in_host); term != nullptr) {
         copy_word_async(shared_address(to), term);
       } else {
         *to = gemm.weights.deficit;

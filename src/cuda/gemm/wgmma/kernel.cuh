@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Policy>)
                       const __grid_constant__ Maps maps) {
   const Pipeline pipeline{geometry};
   pipeline.init<Policy>();
+  prefetch_by_grid(gemm.weights.data[0], gemm.likely_bytes);
   if (!gemm.routes_are_ready) wait_for_predecessor();
   release_successor();
 
