@@ -183,10 +183,10 @@ for count in None, 5:
 
 def test_thread_settings_are_obeyed_and_idle_workers_sleep():
     environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    environment |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(mf.__file__).parents[1])}
+    environment |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", COUNT_THREADS]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert result.stdout.splitlines() == ["", "SSSS"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout.splitlines()) == (0, ["", "SSSS"]), result.stderr
 
 
 needs_amx = pytest.mark.skipif("amx" not in mf.backends("cpu"), reason="needs AMX")
