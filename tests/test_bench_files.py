@@ -61,6 +61,13 @@ def test_released_results_open_whole(tmp_path, capsys):
         assert capsys.readouterr().out.count("H256-I128-E8-k2") == 4
 
 
+@pytest.mark.parametrize("name", ["blocks.csv", "extras.csv"])
+def test_results_of_the_later_schemas_open_whole(tmp_path, name):
+    released, copy = RELEASED.with_name("0.2.0") / name, tmp_path / name
+    assert main(["bench", "--results", str(released), "--output_path", str(copy)]) == 0
+    assert copy.read_bytes() == released.read_bytes()
+
+
 def joined(table, **dialect):
     csv.writer(text := io.StringIO(), **dialect).writerows(table)
     return text.getvalue()
