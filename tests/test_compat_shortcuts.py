@@ -60,7 +60,7 @@ def test_flashinfers_functions(device, case, translations):
             check_repeats(lambda c: moe.cutlass_fused_moe(**c)[0], call, translations)
 
 
-@pytest.mark.parametrize("tokens", [1, 33, 261])
+@pytest.mark.parametrize("tokens", [1, pytest.param(33, marks=pytest.mark.sanitize), 261])
 @pytest.mark.parametrize("case", ["fp8_block_swiglu", "mxfp8_swiglu", "nvfp4_swiglu"])
 def test_scales_that_are_swizzled_or_transposed(device, case, tokens, translations, monkeypatch):
     if case == "mxfp8_swiglu":  # Six scales in a row, which are padded to eight.
