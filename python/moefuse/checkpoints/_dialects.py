@@ -21,7 +21,7 @@ Reader = Callable[[Stored], Matrix]
 _FP8_BLOCKS = [_floats.FP8_BLOCK] * 2
 _MX_BLOCKS = [1, 32]
 # The columns that share a scale, in the formats that fix their number.
-_GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_block": _floats.FP8_BLOCK}
+GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_block": _floats.FP8_BLOCK}
 # The weight format that each value of a setting stands for.
 _MODELOPT_ALGORITHMS = {
     "NVFP4": "nvfp4",
@@ -99,8 +99,8 @@ def _int4_group_size(settings: Settings, default: int = 128) -> int:
 
 
 def _check_fixed_group(settings: Settings, format: str | None) -> None:
-    if format in _GROUPS:
-        settings.choice("group_size", (None, _GROUPS[format]))
+    if format in GROUPS:
+        settings.choice("group_size", (None, GROUPS[format]))
 
 
 def _number_kind(weights: Settings) -> str:
@@ -220,7 +220,7 @@ def _quark_format(scheme: Settings) -> str | None:
         _int4_group_size(weight)
         weight.choice("zero_point_type", (None, "int32"))
     elif format in ("mxfp4", "mxfp8", "nvfp4"):
-        weight.choice("group_size", (_GROUPS[format],))
+        weight.choice("group_size", (GROUPS[format],))
     if format in ("mxfp4", "mxfp8"):
         weight.choice("scale_format", ("e8m0",))
     else:

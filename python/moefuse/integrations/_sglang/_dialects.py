@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from moefuse.checkpoints import _floats
-from moefuse.checkpoints._dialects import Reader
+from moefuse.checkpoints._dialects import GROUPS, Reader
 from moefuse.checkpoints._experts import WIDTH_UNIT
 from moefuse.checkpoints._floats import FP8_BLOCK
 from moefuse.checkpoints._int4 import read_awq, read_compressed_tensors, read_gptq
@@ -24,7 +24,6 @@ from moefuse.integrations._sglang._activations import row_order
 from moefuse.integrations._sglang._loading import accept_packed_names, transpose_zero_points
 
 Change = Callable[[torch.Tensor], torch.Tensor]
-_MX_GROUP, _NVFP4_GROUP = 32, 16
 _ONLINE = "experts that SGLang quantises as it loads them"
 
 
@@ -74,9 +73,9 @@ def _fp8(method: Any, layer: Any) -> Dialect:
     if not method.quant_config.is_checkpoint_fp8_serialized:
         raise NotImplementedError(_ONLINE)
     if method.is_fp4_expert:
-        return Dialect(_floats.read, {"weight_scale_inv": _exponents}, group=_MX_GROUP)
+        return Dialect(_floats.read, {"weight_scale_inv": _exponents}, group=GROUPS["mxfp4"])
     if method.use_mxfp8 or not method.block_quant:
-        return Dialect(_floats.read, group=_MX_GROUP if method.use_mxfp8 else 1)
+        return Dialect(_floats.read, group=GROUPS["mxfp8"] if method.use_mxfp8 else 1)
     require("FP8 block", list(method.weight_block_size), [FP8_BLOCK, FP8_BLOCK])
     start = 0 if layer.use_presharded_weights else layer.moe_tp_rank
     start *= layer.intermediate_size_per_partition
@@ -85,7 +84,7 @@ def _fp8(method: Any, layer: Any) -> Dialect:
 
 def _mxfp4(method: Any, layer: Any) -> Dialect:
     # Only gpt-oss's loader gives each rank whole groups.
-    group = 1 if row_order(layer.moe_runner_config) == "interleaved" else _MX_GROUP
+    group = 1 if row_order(layer.moe_runner_config) == "interleaved" else GROUPS["mxfp4"]
     unused = ["weight_packed"] if layer.with_bias else ["weight_packed", "weight_bias"]
     return Dialect(_floats.read, unused=unused, prepare=accept_packed_names, group=group)
 
@@ -93,13 +92,13 @@ def _mxfp4(method: Any, layer: Any) -> Dialect:
 def _modelopt(method: Any, layer: Any, format: str) -> Dialect:
     if not getattr(method.quant_config, f"is_checkpoint_{format}_serialized"):
         raise NotImplementedError(_ONLINE)
-    return Dialect(_floats.read, group=_NVFP4_GROUP if format == "nvfp4" else 1)
+    return Dialect(_floats.read, group=GROUPS.get(format, 1))
 
 
 def _quark(scheme: Any, layer: Any) -> Dialect:
     if not scheme.is_checkpoint_mxfp4_serialized or scheme.dequantization_config:
         raise NotImplementedError(_ONLINE)
-    return Dialect(_floats.read, group=_MX_GROUP)
+    return Dialect(_floats.read, group=GROUPS["mxfp4"])
 
 
 def _compressed_fp8(scheme: Any, layer: Any) -> Dialect:
@@ -155,9 +154,9 @@ _DIALECTS: dict[str, Callable[[Any, Any], Dialect]] = {
     "ModelOptNvFp4FusedMoEMethod": partial(_modelopt, format="nvfp4"),
     "QuarkW4A4MXFp4MoE": _quark,
     "CompressedTensorsW8A8Fp8MoE": _compressed_fp8,
-    "CompressedTensorsW4A4Nvfp4MoE": partial(_as_stored, group=_NVFP4_GROUP),
-    "CompressedTensorsW4A16Nvfp4MoE": partial(_as_stored, group=_NVFP4_GROUP),
-    "CompressedTensorsW4A16Mxfp4MoE": partial(_as_stored, group=_MX_GROUP),
+    "CompressedTensorsW4A4Nvfp4MoE": partial(_as_stored, group=GROUPS["nvfp4"]),
+    "CompressedTensorsW4A16Nvfp4MoE": partial(_as_stored, group=GROUPS["nvfp4"]),
+    "CompressedTensorsW4A16Mxfp4MoE": partial(_as_stored, group=GROUPS["mxfp4"]),
     "CompressedTensorsWNA16MoE": _compressed_int4,
     "CompressedTensorsWNA16TritonMoE": _compressed_int4,
     "AWQMoEScheme": _awq,
