@@ -102,7 +102,7 @@ bool Chain::reads_fp8(int which) const { return has_fp8_operands(problem_.gemms[
 bool Chain::stages_x_early() const { return setting_.follows_logits && problem_.has_all_experts(); }
 
 // Memory is idle while the routes are worked out. At three rows each, 95% of the experts are
-// needed. More bytes than these delay the routing by as much as they save.
+// needed. More bytes than these gain nothing.
 int Chain::likely_bytes() const {
   constexpr std::int64_t kMostBytes = 8 << 20;
   if (!setting_.follows_logits || spec_.resident_experts > 0 || problem_.load(shape_) < 3) return 0;
